@@ -1,0 +1,321 @@
+"""`BaseDevice`: the defaults that a plugin inherits."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from accelerators._activation import Activation, require_available
+from accelerators._text import describe
+from accelerators.dtypes import DTypePolicy
+from accelerators.errors import ArgumentError, DTypeError, PlacementError
+from accelerators.host import Host
+from accelerators.protocol import Memory, Peer, Placement, Probe, Ranks, Status
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+    from datetime import timedelta
+
+    import torch
+
+    from accelerators._transfer import Mover
+    from accelerators.distributed.group import Group
+
+T = TypeVar("T")
+
+_NO_QUIRKS = DTypePolicy()
+
+
+class BaseDevice(ABC):
+    """An eager device that torch has a module for. `Device` documents the members that they share.
+
+    A subclass gives `name`, `device_type`, `distributed_backend` and `probe`. It sees the machine only through
+    `self.host`, and imports torch and vendor code only inside the methods that run at or after activation.
+    """
+
+    priority: int = 100
+    """The available device of highest priority is the automatic choice. The CPU has 0, the other built-ins below 100."""
+    visibility_variable: str | None = None
+    """The variable with which users pick devices, for error messages."""
+    group_first: bool = False
+    """Whether, in a job of several ranks, the runtime can start only inside `init_process_group()`."""
+    async_copies: bool = True
+    """Whether a copy from the host is safe without blocking."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._activation = Activation(self)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if not getattr(cls.probe, "__isabstractmethod__", False) and not hasattr(cls.probe, "_guarded"):
+            cls.probe = _guard(cls.probe)  # type: ignore[method-assign,assignment]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from accelerators.registry import _unpickle
+
+        return _unpickle, (self.name,)
+
+    # Deciding: free of side effects.
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def device_type(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def distributed_backend(self) -> str: ...
+
+    @abstractmethod
+    def probe(self) -> Probe: ...
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        return _NO_QUIRKS
+
+    @property
+    def static_shapes(self) -> bool:
+        return False
+
+    @property
+    def dry_run(self) -> bool:
+        return False
+
+    def is_available(self) -> bool:
+        return self.probe().status is Status.available
+
+    def place(self, ranks: Ranks) -> Placement:
+        index = self.visible_index(ranks)
+        return Placement(f"{self.device_type}:{index}", physical=str(index))
+
+    def visible_index(self, ranks: Ranks) -> int:
+        """Which of the visible devices a rank gets: the only one if it is shown one, else its local rank's."""
+        count = require_available(self).count
+        if count == 1:
+            return 0
+        if ranks.local_rank is None:
+            raise PlacementError(
+                f"The launcher ({ranks.launcher}) gives rank {ranks.rank} no local rank, so its {self.name} device is "
+                "unknown. Set LOCAL_RANK, or call init_process_group() first, which works it out."
+            )
+        needed = ranks.local_world_size or ranks.local_rank + 1
+        if count is not None and needed > count:
+            variable = self.visibility_variable
+            mask = self.host.env.get(variable) if variable else None
+            raise PlacementError(
+                f"{needed} ranks on this host need a {self.name} device each, but {count} are visible. "
+                f"Start at most {count} per host" + (f", or widen {variable}={mask!r}." if mask else ".")
+            )
+        return ranks.local_rank
+
+    # Override points, in the order in which init_process_group() calls them.
+
+    def import_env(self, ranks: Ranks) -> Mapping[str, str]:
+        """Variables to set before torch is imported, if the script has not imported it yet. Ranks may be incomplete."""
+        return {}
+
+    def share(self, ranks: Ranks) -> Mapping[str, Any]:
+        """JSON values that this rank brings to the meeting, for `agree`."""
+        return {}
+
+    def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]:
+        """Variables that every rank sets before its runtime starts. Called on one rank, with all in rank order."""
+        return {}
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        """Import the vendor's stack, take the device, and raise unless it really is that hardware. Called once."""
+        if not self._call_torch("is_available", default=True):
+            raise RuntimeError(f"torch.{self.device_type}.is_available() is false")
+        self.bind_thread(placement)
+
+    def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
+        """Start torch.distributed's default group on that store."""
+        import torch.distributed as dist
+
+        dist.init_process_group(
+            self.distributed_backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout
+        )
+
+    def bind_thread(self, placement: Placement) -> None:
+        """Make the device the calling thread's current one."""
+        import torch
+
+        if (index := torch.device(placement.device).index) is not None:
+            self._call_torch("set_device", index)
+
+    def stop_backend(self, *, failed: bool) -> None:
+        """Destroy the default group. After a failure the other ranks may never answer."""
+        import torch.distributed as dist
+
+        dist.destroy_process_group()
+
+    def get_generator_state(self) -> Any:
+        """The state of the device's own random generator: a CPU tensor, a number, or None if it has none."""
+        return self._call_torch("get_rng_state")
+
+    def set_generator_state(self, state: Any) -> None:
+        """Restore what `get_generator_state` returned."""
+        self._call_torch("set_rng_state", state)
+
+    # Acting: the first of these activates the device.
+
+    def activate(self, ranks: Ranks | None = None) -> None:
+        self._activation.activate(ranks)
+
+    @property
+    def torch_device(self) -> torch.device:
+        return self._bound()
+
+    def init_process_group(
+        self, *, ranks: Ranks | None = None, timeout: timedelta | float = 1800, join_timeout: timedelta | float = 600
+    ) -> Group:
+        from accelerators.distributed.startup import init_process_group
+
+        return init_process_group(self, ranks, timeout, join_timeout)
+
+    def to(self, data: T, *, non_blocking: bool = False) -> T:
+        self._bound()
+        return self._mover.move(data, non_blocking and self.async_copies)
+
+    def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
+        self._bound()
+        from accelerators._parallel import data_parallel
+
+        return data_parallel(self, module, ddp_options)
+
+    def autocast(self, dtype: torch.dtype | None = None, *, enabled: bool = True) -> AbstractContextManager[None]:
+        self._bound()
+        from contextlib import nullcontext
+
+        import torch
+
+        policy = self._mover.policy
+        if policy.autocast is None and not enabled:
+            return nullcontext()
+        name = policy.autocast if dtype is None or not enabled else str(dtype).removeprefix("torch.")
+        offered = [policy.autocast, *sorted(policy.autocast_alternatives)] if policy.autocast else []
+        if name is None or name not in offered:
+            # torch would only warn, and go on in full precision.
+            choices = "".join(f"{choice} or " for choice in offered)
+            raise DTypeError(f"{self.name} has no autocast to {name or 'any dtype'}. Use {choices}enabled=False.")
+        return cast("AbstractContextManager[None]", torch.autocast(self.device_type, getattr(torch, name), enabled))
+
+    def step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> Any:
+        if scaler is None:
+            result = optimizer.step() if closure is None else optimizer.step(closure)
+        else:
+            # GradScaler takes no closure, since it must see the gradients before the update.
+            result = closure() if closure else None
+            scaler.step(optimizer)
+            scaler.update()
+        self.mark_step()
+        return result
+
+    def mark_step(self) -> None:
+        self._bound()
+
+    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+        self._bound()
+        from torch.utils.checkpoint import checkpoint
+
+        return cast(T, checkpoint(function, *args, use_reentrant=False))
+
+    def synchronize(self) -> None:
+        self._bound()
+        self._call_torch("synchronize")
+
+    def manual_seed(self, seed: int) -> None:
+        if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**32:
+            raise ArgumentError(f"The seed is {seed!r}, but must be a whole number from 0 to {2**32 - 1}.")
+        self._bound()
+        from accelerators import _random
+
+        _random.seed(int(seed))
+
+    def get_rng_state(self) -> dict[str, Any]:
+        self._bound()
+        from accelerators import _random
+
+        return _random.get_state(self)
+
+    def set_rng_state(self, state: Mapping[str, Any]) -> None:
+        self._bound()
+        from accelerators import _random
+
+        _random.set_state(self, state)
+
+    def memory(self) -> Memory:
+        properties = self._call_torch("get_device_properties", self._bound())
+        return Memory(
+            used=self._call_torch("memory_allocated"),
+            peak=self._call_torch("max_memory_allocated"),
+            total=getattr(properties, "total_memory", None),
+        )
+
+    def compile(self, module: T, **options: Any) -> T:
+        self._bound()
+        import torch
+
+        return cast(T, torch.compile(cast(Any, module), **options))
+
+    def _bound(self) -> torch.device:
+        try:
+            device: torch.device = self._activation.thread.torch_device
+        except AttributeError:
+            pass
+        else:
+            return device
+        return self._activation.activate(None)
+
+    @functools.cached_property
+    def _mover(self) -> Mover:
+        from accelerators._transfer import Mover
+
+        return Mover(self.name, self._bound(), self.dtypes)
+
+    def _call_torch(self, function: str, *args: Any, default: Any = None) -> Any:
+        """Call a function of torch's module for this device type, if it has that one."""
+        import torch
+
+        found = getattr(getattr(torch, self.device_type, None), function, None)
+        return default if found is None else found(*args)
+
+
+def _guard(probe: Callable[[BaseDevice], Probe]) -> Callable[[BaseDevice], Probe]:
+    """Make a plugin's probe report its own failure instead of raising, and mark a simulated device."""
+
+    @functools.wraps(probe)
+    def guarded(self: BaseDevice) -> Probe:
+        try:
+            result = probe(self)
+            if not isinstance(result, Probe):
+                raise TypeError(f"it returned {result!r:.80}, not a Probe")
+            if not isinstance(result.count, int | None):
+                raise TypeError(f"its count is {result.count!r:.80}, not a whole number")
+        except (Exception, SystemExit) as error:
+            result = Probe(
+                Status.broken,
+                reason=f"The probe of {type(self).__module__} failed: {describe(error)}",
+                remedy="Report this to the plugin's authors, or leave it out with ACCELERATORS_DISABLE_PLUGINS.",
+            )
+        simulated = self.host._simulated_device == self.name
+        return result if result.simulated == simulated else dataclasses.replace(result, simulated=simulated)
+
+    guarded._guarded = True  # type: ignore[attr-defined]
+    return guarded

@@ -1,0 +1,5 @@
+"""The vendor-free engine of the simulator, on which a plugin builds its presets."""
+
+from accelerators.simulation._preset import Preset
+
+__all__ = ["Preset"]

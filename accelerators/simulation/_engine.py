@@ -1,0 +1,87 @@
+"""Putting a preset into effect in this process."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import re
+import sys
+from functools import cache
+
+from accelerators import _plugins
+from accelerators._hosts.live import LIVE_HOST
+from accelerators._text import suggest
+from accelerators.errors import DeviceUnavailableError, UnknownDeviceError
+from accelerators.host import Host
+from accelerators.protocol import Probe, Status
+from accelerators.simulation._host import SimulatedHost
+from accelerators.simulation._imports import StandInFinder
+from accelerators.simulation._preset import Preset
+
+VARIABLE = "ACCELERATORS_SIMULATE"
+_installed: set[str] = set()
+
+
+def presets() -> dict[str, Preset]:
+    found = (preset for each in _plugins.plugins(os.environ) for preset in each.collect("accelerators_presets", Preset))
+    return {preset.name: preset for preset in found}
+
+
+def find_preset(name: str) -> Preset:
+    known, name = presets(), name.strip().lower()
+    if name not in known:
+        raise UnknownDeviceError(f"The simulator has no preset named {name!r}. {suggest(name, known)}")
+    return known[name]
+
+
+def simulated_host(name: str) -> Host:
+    with _plugins.lock:
+        return _host_of(name.lower())
+
+
+@cache
+def _host_of(name: str) -> Host:
+    return SimulatedHost(find_preset(name))
+
+
+def missing_packages(preset: Preset) -> list[str]:
+    """The requirements that this environment does not meet, as pip takes them."""
+    return [
+        f"{name}>={oldest}"
+        for name, oldest in preset.requires.items()
+        if _release(LIVE_HOST.package_version(name) or "") < _release(oldest)
+    ]
+
+
+def require_runnable(preset: Preset) -> None:
+    if missing := missing_packages(preset):
+        reason = f"The preset {preset.name} needs {' and '.join(missing)}"
+        remedy = "Run: pip install " + " ".join(f"'{requirement}'" for requirement in missing)
+        raise DeviceUnavailableError(f"{reason}. {remedy}", Probe(Status.no_software, reason=reason, remedy=remedy))
+
+
+def install() -> Preset:
+    """Make the vendor's module names import the stand-ins."""
+    preset = find_preset(os.environ[VARIABLE])
+    if preset.name not in _installed:
+        require_runnable(preset)
+        _installed.add(preset.name)
+        for name, value in preset.snapshot().get("env", {}).items():
+            os.environ.setdefault(name, value)
+        sys.meta_path.insert(0, StandInFinder(preset.modules))
+        if preset.setup:
+            pkgutil.resolve_name(preset.setup)()
+    return preset
+
+
+def on_torch_import() -> None:
+    try:
+        preset = install()
+    except (UnknownDeviceError, DeviceUnavailableError):
+        return  # torch would bury the message; choosing or activating the device raises it plainly.
+    if preset.autoload:
+        pkgutil.resolve_name(preset.autoload)()
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])))
