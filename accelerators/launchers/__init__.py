@@ -2,10 +2,36 @@
 
 from accelerators.hookspecs import hookimpl
 from accelerators.launchers.env import Env
+from accelerators.launchers.hydra import Hydra
 from accelerators.launchers.launcher import Launcher
+from accelerators.launchers.lightning import Lightning
+from accelerators.launchers.lsf import LSF
+from accelerators.launchers.mvapich import MVAPICH
+from accelerators.launchers.none import NoLauncher
+from accelerators.launchers.openmpi import OpenMPI
+from accelerators.launchers.pals import PALS
+from accelerators.launchers.pmi import PMI
+from accelerators.launchers.slurm import Slurm
+from accelerators.launchers.torch_xla import TorchXLA
 from accelerators.launchers.torchrun import Torchrun
+
+__all__ = ["Launcher"]
 
 
 @hookimpl
 def accelerators_launchers() -> list[Launcher]:
-    return [Torchrun(), Env()]
+    """Innermost first. docs/launchers.md explains the order."""
+    return [
+        Torchrun(),
+        TorchXLA(),
+        Lightning(),
+        Env(),
+        LSF(),
+        OpenMPI(),
+        MVAPICH(),
+        Hydra(),
+        Slurm(),
+        PALS(),
+        PMI(),
+        NoLauncher(),
+    ]

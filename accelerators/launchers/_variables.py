@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from accelerators._numbers import whole_number
 from accelerators.errors import LauncherError
 from accelerators.host import Host
 from accelerators.protocol import Ranks
@@ -11,7 +12,6 @@ from accelerators.protocol import Ranks
 _CONVENTIONAL_PORT = 29500
 # Below the ephemeral ports of Linux (from 32768), Kubernetes' node ports (from 30000) and torchrun's defaults.
 _DERIVED_PORTS = range(20000, 29000)
-_MOST_DIGITS = 18
 
 _REMEDY = "Correct the job's variables, or set ACCELERATORS_LAUNCHER=none to run as a single process."
 
@@ -25,14 +25,13 @@ def is_set(host: Host, *names: str) -> bool:
     return all(text(host, name) for name in names)
 
 
+def is_positive(host: Host, name: str) -> bool:
+    return bool(whole_number(text(host, name) or ""))
+
+
 def first_set(host: Host, *names: str) -> str:
     """The first of these names that is set, else the first."""
     return next((name for name in names if is_set(host, name)), names[0])
-
-
-def whole_number(value: str) -> int | None:
-    """Stricter than int(), which takes signs, underscores and the digits of other scripts."""
-    return int(value) if value.isascii() and value.isdigit() and len(value) <= _MOST_DIGITS else None
 
 
 def number(host: Host, name: str) -> int | None:
@@ -59,13 +58,13 @@ def hosts_in(host: Host, variable: str) -> list[str]:
     return [words[0] for line in lines if (words := line.partition("#")[0].split())]
 
 
-def derived_port(job_id: str | None) -> int:
-    """A port that every rank of a job computes alike, and that concurrent jobs are unlikely to share."""
+def derived_port(job_id: str | None, step: int = 0) -> int:
+    """A port that all ranks compute alike, that other steps of the job do not share, and other jobs seldom do."""
     if job_id is None:
         return _CONVENTIONAL_PORT
     import zlib
 
-    return _DERIVED_PORTS[zlib.crc32(job_id.encode(errors="replace")) % len(_DERIVED_PORTS)]
+    return _DERIVED_PORTS[(zlib.crc32(job_id.encode(errors="replace")) + step) % len(_DERIVED_PORTS)]
 
 
 def read_ranks(
@@ -73,15 +72,18 @@ def read_ranks(
 ) -> Ranks:
     """Build `Ranks` from `sources`, which gives each identity field as the name of a variable or as a number.
 
-    The user's MASTER_ADDR and MASTER_PORT win over `address` and `port`.
+    The user's MASTER_ADDR and MASTER_PORT win over `address` and `port`. A job on one node meets on loopback rather
+    than at `address`, since a scheduler's name for a node need not resolve.
     """
     fields: dict[str, Any] = {
         field: number(host, source) if isinstance(source, str) else source for field, source in sources.items()
     }
     names = [source for source in sources.values() if isinstance(source, str)]
     if missing := [str(sources[field]) for field in ("rank", "world_size") if fields[field] is None]:
-        found = f", although it has {quote(host, *names)}" if quote(host, *names) else ""
-        raise refusal(f"The {launcher} launcher needs {' and '.join(missing)}, which this process lacks{found}.")
+        found = f" It found only {quote(host, *names)}." if quote(host, *names) else ""
+        raise refusal(f"The {launcher} launcher needs {' and '.join(missing)}, which this process lacks.{found}")
+    if fields["world_size"] in (1, fields.get("local_world_size")):
+        address = None
     users_port = number(host, "MASTER_PORT")
     try:
         return Ranks(

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 from accelerators.host import Host
-from accelerators.launchers._variables import first_set, is_set, read_ranks
+from accelerators.launchers._unmarked import UnmarkedLauncher
+from accelerators.launchers._variables import derived_port, first_set, is_positive, is_set, number, read_ranks, text
 from accelerators.launchers.launcher import Launcher
+from accelerators.launchers.lightning import Lightning
 from accelerators.protocol import Ranks
 
 
-class Env(Launcher):
+class Env(UnmarkedLauncher):
     name = "env"
-    priority = 10
+    priority = 60
 
     def detect(self, host: Host) -> bool:
-        return is_set(host, "RANK") or is_set(host, "WORLD_SIZE")
+        # LOCAL_RANK=0 or -1 alone is common in single processes. A higher one betrays peers.
+        found = is_set(host, "RANK") or is_set(host, "WORLD_SIZE") or is_positive(host, "LOCAL_RANK")
+        return found and not Lightning().detect(host)
+
+    def claimed_size(self, host: Host) -> int | None:
+        return number(host, "WORLD_SIZE") if is_set(host, "RANK") else None
+
+    def runs_inside(self, host: Host, other: Launcher) -> bool:
+        # A Ray worker inherits the variables of whatever started its node, and those say nothing about its job.
+        return is_set(host, "RAY_RAYLET_PID", "RANK", "WORLD_SIZE") or super().runs_inside(host, other)
 
     def ranks(self, host: Host) -> Ranks:
+        alone = text(host, "WORLD_SIZE") == "1" and not is_set(host, "RANK")
         return read_ranks(
             host,
             self.name,
-            rank="RANK",
+            rank=0 if alone else "RANK",
             world_size="WORLD_SIZE",
             local_rank="LOCAL_RANK",
             local_world_size=first_set(host, "LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
             node_rank=first_set(host, "GROUP_RANK", "NODE_RANK", "CROSS_RANK"),
+            port=derived_port(None),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from accelerators.host import Host
-from accelerators.launchers._variables import is_set, read_ranks
+from accelerators.launchers._variables import is_set, read_ranks, text
 from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
@@ -27,4 +27,5 @@ class Torchrun(Launcher):
         )
 
     def job_id(self, host: Host) -> str | None:
-        return None
+        run_id = text(host, "TORCHELASTIC_RUN_ID")
+        return None if run_id == "none" else run_id  # The default, unless torchrun also picks the port.

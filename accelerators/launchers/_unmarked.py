@@ -1,0 +1,28 @@
+"""Launchers whose variables do not prove that they are the innermost."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+
+from accelerators.errors import LauncherError
+from accelerators.host import Host
+from accelerators.launchers.launcher import Launcher
+
+
+class UnmarkedLauncher(Launcher):
+    """Its variables may as well come from a job script that exported them and then called srun or mpirun."""
+
+    @abstractmethod
+    def claimed_size(self, host: Host) -> int | None:
+        """The world size, if the variables also single out this process."""
+
+    def runs_inside(self, host: Host, other: Launcher) -> bool:
+        """Whether it started several ranks in each of the other's tasks. All ranks come to the same answer."""
+        try:
+            size = self.claimed_size(host) or 0
+        except LauncherError:
+            return False
+        try:
+            return size > other.ranks(host).world_size
+        except LauncherError:
+            return size > 1
