@@ -1,0 +1,1 @@
+"""The private parts of `XLADevice`. Only `settings` is free of torch."""

@@ -1,0 +1,47 @@
+"""Starting torch_xla's runtime, and proving that it is the one that was asked for."""
+
+from __future__ import annotations
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from accelerators.errors import DeviceUnavailableError, PlacementError
+from accelerators.protocol import Probe, Ranks, Status
+
+_START_FIRST = "Call init_process_group() before anything makes an XLA tensor or asks torch_xla for a device or a rank"
+
+
+def start(name: str, pjrt_device: str, ranks: Ranks) -> None:
+    """A runtime that is already up, as under torch_xla's own spawn, is kept if it passes the same checks."""
+    was_running = torch_xla._XLAC._xla_runtime_is_initialized()
+    device = torch_xla.device(0)
+    _require_hardware(name, pjrt_device, xm.xla_device_hw(device), was_running)
+    if ranks.world_size > 1:
+        own_devices = xm.get_xla_supported_devices()
+        if len(own_devices) > 1:
+            raise _misplaced(f"Rank {ranks.rank} holds {len(own_devices)} {name} devices instead of one", was_running)
+        # Until this call the world size is 1, and every all-reduce returns its input.
+        xm.set_replication(device, own_devices)
+    if xr.world_size() != ranks.world_size:
+        raise _misplaced(
+            f"The launcher ({ranks.launcher}) started a world of {ranks.world_size}, but the XLA runtime has a world "
+            f"of {xr.world_size()}, so collectives would not join the right ranks",
+            was_running,
+        )
+
+
+def _require_hardware(name: str, wanted: str, found: str, was_running: bool) -> None:
+    if found != wanted:
+        reason = f"xla:0 is really {'the host CPU' if found == 'CPU' else found}, not {wanted}"
+        remedy = f"Check that the {wanted} runtime for torch_xla is installed, with `accelerators doctor`"
+        if was_running:
+            reason, remedy = f"{reason}, because the XLA runtime was already started there", _START_FIRST
+        probe = Probe(Status.broken, reason=reason, remedy=remedy)
+        raise DeviceUnavailableError(f"{name} is unusable: {reason}. {remedy}.", probe)
+
+
+def _misplaced(finding: str, was_running: bool) -> PlacementError:
+    if was_running:
+        return PlacementError(f"{finding}: the runtime was already started with another placement. {_START_FIRST}.")
+    return PlacementError(f"{finding}. Unset the variables that describe another job to this device's runtime.")

@@ -1,0 +1,136 @@
+"""XLA's collective operations, computed on the host.
+
+They replace the lowest layer only, so torch_xla's own code still builds a broadcast from a product and a sum, skips an
+all-reduce in a world of one, and so on. Unlike the real ones they run when called, not at the next sync. Reading their
+inputs runs a part of the pending graph, which ends no step and so leaves the random generator alone.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accelerators.simulation.xla._fabric import Fabric
+from accelerators.simulation.xla._imports import after_import
+
+Groups = Sequence[Sequence[int]]
+
+_REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "mul": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "and": torch.bitwise_and,
+    "or": torch.bitwise_or,
+}
+_NOT_SIMULATED = ("_xla_send", "_xla_recv", "_xla_all_gather_coalesced_out", "_xla_reduce_scatter_coalesced_out")
+
+
+class Collectives:
+    """Each public method has the arguments of the `_XLAC` function of its name, less the prefix `_xla_`."""
+
+    def __init__(self, bindings: Any, fabric: Callable[[], Fabric]) -> None:
+        self._bindings, self._fabric = bindings, fabric
+
+    def install(self) -> None:
+        for name in vars(Collectives):
+            if not name.startswith("_") and name != "install":
+                setattr(self._bindings, f"_xla_{name}", getattr(self, name))
+        for name in _NOT_SIMULATED:
+            setattr(self._bindings, name, functools.partial(_refuse, name))
+        after_import("torch_xla.core.xla_model", _route_through_bindings)
+
+    def all_reduce(self, kind: str, value: Tensor, scale: float, groups: Groups, pin_layout: bool) -> Tensor:
+        return self._reduce(kind, [value], scale, groups)[0].to(value.device)
+
+    def all_reduce_inplace(self, kind: str, values: list[Tensor], scale: float, groups: Groups, pin: bool) -> None:
+        for value, result in zip(values, self._reduce(kind, values, scale, groups), strict=True):
+            _overwrite(value, result)
+
+    def all_gather(self, value: Tensor, dim: int, count: int, groups: Groups, *_: Any) -> Tensor:
+        return torch.cat(self._exchange("all_gather", [value], groups)[0], dim).to(value.device)
+
+    def all_gather_out(self, out: Tensor, value: Tensor, token: Any, dim: int, count: int, *rest: Any) -> Any:
+        _overwrite(out, self.all_gather(value, dim, count, *rest))
+        return token
+
+    def all_gather_coalesced(self, values: list[Tensor], token: Any, dim: int, count: int, *rest: Any) -> list[Any]:
+        return [*(self.all_gather(value, dim, count, *rest) for value in values), token]
+
+    def reduce_scatter(
+        self, kind: str, value: Tensor, token: Any, scale: float, dim: int, count: int, groups: Groups, *_: Any
+    ) -> tuple[Tensor, Any]:
+        shards = self._reduce(kind, [value], scale, groups)[0].chunk(count, dim)
+        return shards[self._place_in(groups)].to(value.device), token
+
+    def reduce_scatter_out(self, kind: str, out: Tensor, value: Tensor, token: Any, *rest: Any) -> Any:
+        _overwrite(out, self.reduce_scatter(kind, value, token, *rest)[0])
+        return token
+
+    def reduce_scatter_coalesced(self, kind: str, values: list[Tensor], token: Any, *rest: Any) -> list[Any]:
+        return [*(self.reduce_scatter(kind, value, token, *rest)[0] for value in values), token]
+
+    def all_to_all(
+        self, value: Tensor, token: Any, split_dim: int, concat_dim: int, count: int, groups: Groups, pin_layout: bool
+    ) -> tuple[Tensor, Any]:
+        parts = self._exchange("all_to_all", [value], groups)[0]
+        received = [part.chunk(count, split_dim)[self._place_in(groups)] for part in parts]
+        return torch.cat(received, concat_dim).to(value.device), token
+
+    def collective_permute(self, value: Tensor, token: Any, pairs: Groups) -> tuple[Tensor, Any]:
+        parts = self._exchange("collective_permute", [value], ())[0]
+        sent_here = (parts[source] for source, target in pairs if target == self._fabric().ordinal)
+        return next(sent_here, torch.zeros_like(parts[0])).to(value.device), token
+
+    def _reduce(self, kind: str, values: list[Tensor], scale: float, groups: Groups) -> list[Tensor]:
+        results = []
+        for parts in self._exchange(f"all_reduce {kind}", values, groups):
+            dtype = parts[0].dtype
+            if self._fabric().client.float32_sums and dtype in (torch.int32, torch.int64, torch.float64):
+                parts = [part.float() for part in parts]
+            total = functools.reduce(_REDUCERS[kind], parts)
+            results.append((total if scale == 1 else total * scale).to(dtype))
+        return results
+
+    def _exchange(self, operation: str, values: list[Tensor], groups: Groups) -> list[list[Tensor]]:
+        if strays := [value.device for value in values if not value.is_xla]:
+            raise RuntimeError(f"Input tensor is not an XLA tensor: it is on {strays[0]}")
+        tensors = self._bindings._xla_get_cpu_tensors([value.detach() for value in values])  # One graph for all.
+        if self._fabric().client.zero_outputs:
+            return [[torch.zeros_like(tensor) for _ in self._members(groups)] for tensor in tensors]
+        everyone = self._fabric().exchange(operation, tensors)
+        return [[parts[ordinal] for ordinal in self._members(groups)] for parts in everyone]
+
+    def _members(self, groups: Groups) -> Sequence[int]:
+        fabric = self._fabric()
+        return next((group for group in groups if fabric.ordinal in group), range(fabric.client.process_count))
+
+    def _place_in(self, groups: Groups) -> int:
+        return self._members(groups).index(self._fabric().ordinal)
+
+
+def _overwrite(target: Tensor, result: Tensor) -> None:
+    with torch.no_grad():
+        target.copy_(result.to(target.device))
+
+
+def _refuse(name: str, *_: Any) -> None:
+    raise NotImplementedError(f"The simulator does not carry {name}")
+
+
+def _route_through_bindings(xm: ModuleType) -> None:
+    """With a pinned layout, a lone tensor is reduced by a dispatcher operator, which would stay in this process."""
+    real = xm.all_reduce
+
+    @functools.wraps(real)
+    def all_reduce(
+        reduce_type: str, inputs: Any, scale: float = 1.0, groups: Any = None, pin_layout: bool = True
+    ) -> Any:
+        return real(reduce_type, inputs, scale, groups, False)
+
+    vars(xm)["all_reduce"] = all_reduce

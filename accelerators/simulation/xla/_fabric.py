@@ -1,0 +1,56 @@
+"""The link between the processes of a simulated runtime. torch_xla's CPU runtime has none."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from accelerators.simulation.xla._client import Client
+from accelerators.simulation.xla._quiet import silenced_stdout
+
+_TIMEOUT = timedelta(minutes=5)
+
+
+class Fabric:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.ordinal = client.ordinals[client.process_index] if client.ordinals else client.process_index
+        # The others connect at their first collective, so that a rank that failed to start holds nobody up.
+        self._server = self._open_store() if client.process_count > 1 and client.process_index == 0 else None
+
+    def exchange(self, operation: str, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+        """For each of these host tensors, its counterparts on all processes, by ordinal."""
+        if self.client.devices > 1:
+            raise RuntimeError(f"{operation} would wait for ever for this process's other devices, which run no code")
+        if self.client.process_count == 1:
+            return [[tensor] for tensor in tensors]
+        call = f"{operation} of {[(tensor.dtype, tuple(tensor.shape)) for tensor in tensors]}"
+        if len({int(each) for each in self._gather(torch.tensor([zlib.crc32(call.encode())], device="cpu"))}) > 1:
+            raise RuntimeError(f"The ranks run different collectives. Ordinal {self.ordinal} runs {call:.300}")
+        return [self._gather(tensor) for tensor in tensors]
+
+    def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        parts = [torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") for _ in range(self.client.process_count)]
+        if tensor.numel():
+            parts[self.ordinal].copy_(tensor)
+            raw = [part.view(-1).view(torch.uint8) for part in parts]
+            self._gloo.allgather([raw], [raw[self.ordinal].clone()]).wait()
+        return parts
+
+    @functools.cached_property
+    def _gloo(self) -> dist.ProcessGroupGloo:
+        store = self._server or self._open_store()
+        with silenced_stdout():
+            return dist.ProcessGroupGloo(store, self.ordinal, self.client.process_count, _TIMEOUT)
+
+    def _open_store(self) -> dist.Store:
+        host, _, port = (self.client.address or "").rpartition(":")
+        if not host or not port.isdecimal():
+            raise RuntimeError(f"The runtime's processes cannot meet at {self.client.address!r}, which is no host:port")
+        is_first = self.client.process_index == 0
+        return dist.TCPStore(host.strip("[]"), int(port), is_master=is_first, timeout=_TIMEOUT, wait_for_workers=False)

@@ -1,0 +1,181 @@
+"""The vendor's runtime as torch_xla's Python code sees it: replacements for functions of its extension, `_XLAC`.
+
+The real runtime is started on the CPU while torch_xla is still being imported. It cannot change afterwards, so no
+value of `PJRT_DEVICE` makes it load a vendor's library. The simulated one starts when the real one would have.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from accelerators.simulation.xla._client import Client
+from accelerators.simulation.xla._collectives import Collectives
+from accelerators.simulation.xla._extraction import read_zeros
+from accelerators.simulation.xla._fabric import Fabric
+from accelerators.simulation.xla._quiet import silenced_stdout
+
+_HOST_CPU = Client(kind="cpu", memory=0)
+_STARTING_THE_RUNTIME = ("_xla_get_default_device", "_xla_set_default_device")
+
+
+class Runtime:
+    def __init__(
+        self, bindings: Any, pjrt_device: str, start: Callable[[Mapping[str, str]], Client], narrow_int64: bool
+    ) -> None:
+        self._bindings, self._real = bindings, dict(vars(bindings))
+        self._pjrt_device, self._start, self._narrow_int64 = pjrt_device, start, narrow_int64
+        self._lock = threading.RLock()
+        self._own_tensors: int | None = None  # How many this class made; None until the real runtime is pinned.
+        self._env_at_first_use: dict[str, str] | None = None
+        self._started: tuple[str, Client, Fabric] | None = None
+        self._replicas: list[str] = []
+        self._peak_memory = 0
+
+    def install(self) -> None:
+        def init_lazy_backend() -> None:
+            self._real["_init_xla_lazy_backend"]()
+            self._pin()
+
+        answers: dict[str, Callable[..., Any]] = {
+            "_init_xla_lazy_backend": init_lazy_backend,
+            "_xla_runtime_is_initialized": self._was_used,
+            "_xla_get_devices": self._own_devices,
+            "_xla_get_runtime_devices": self._own_devices,
+            "_xla_real_devices": self._real_devices,
+            "_xla_get_all_devices": self._all_devices,
+            "_xla_get_all_runtime_devices": self._all_devices,
+            "_xla_num_devices": lambda: self.client.devices,
+            "_xla_num_runtime_devices": lambda: self.client.devices,
+            "_xla_get_process_index": lambda: self.client.process_index,
+            "_xla_get_num_processes": lambda: self.client.process_count,
+            "_xla_get_default_device_ordinal": lambda: self._ordinal("xla:0"),
+            "_xla_get_device_ordinal": self._ordinal,
+            "_xla_device_kind": lambda device="": self.client.kind,
+            "_xla_memory_info": self._memory,
+            "_xla_step_marker": self._end_step,
+            "_xla_set_replication_devices": self._replicate,
+            "_xla_get_replication_devices": self._replicated,
+            "_xla_get_replication_devices_count": lambda: len(self._replicated()),
+        }
+        answers |= {name: self._after_start(self._real[name]) for name in _STARTING_THE_RUNTIME}
+        vars(self._bindings).update(answers)
+        Collectives(self._bindings, lambda: self._running()[2]).install()
+        self._watch_variables()
+        if self._real["_xla_runtime_is_initialized"]():
+            raise RuntimeError("The XLA runtime started before the simulator. Unset TORCH_DEVICE_BACKEND_AUTOLOAD.")
+        if hasattr(torch.nn.GRU, "_orig"):  # torch_xla's import is already past the point at which it is pinned.
+            self._pin()
+
+    @property
+    def client(self) -> Client:
+        return self._running()[1]
+
+    def _pin(self) -> None:
+        if self._own_tensors is not None:
+            return
+        with _variables(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="1"):
+            self._real["_xla_get_devices"]()
+        if self._narrow_int64:
+            # The switch is read once, for the first int64 tensor, and prints a notice that the vendor would not.
+            with _variables(XLA_USE_32BIT_LONG="1"), silenced_stdout():
+                torch.zeros(1, dtype=torch.int64, device="cpu").to("xla:0").cpu()
+        self._own_tensors = self._tensors_made()
+
+    def _tensors_made(self) -> int:
+        return self._real["_xla_counter_value"]("CreateXlaTensor") or 0
+
+    def _was_used(self) -> bool:
+        # Making a tensor starts the runtime from C++, where it can only be noticed afterwards.
+        if self._env_at_first_use is None and self._own_tensors not in (None, self._tensors_made()):
+            self._env_at_first_use = dict(os.environ)
+        return self._env_at_first_use is not None
+
+    def _watch_variables(self) -> None:
+        """Look before each change to the environment, so that a variable set after the first tensor comes too late."""
+
+        def watched(change: Callable[..., None], *args: Any) -> None:
+            self._was_used()
+            change(*args)
+
+        vars(os).update({name: functools.partial(watched, getattr(os, name)) for name in ("putenv", "unsetenv")})
+
+    def _running(self) -> tuple[str, Client, Fabric]:
+        with self._lock:
+            if self._started is None:
+                self._pin()
+                env = self._env_at_first_use or dict(os.environ)
+                hardware = env.get("PJRT_DEVICE", "")
+                if hardware not in ("CPU", self._pjrt_device):
+                    raise RuntimeError(f"Unknown PJRT_DEVICE: {hardware!r}")
+                client = _HOST_CPU if hardware == "CPU" else self._start(env)
+                self._env_at_first_use, self._started = env, (hardware, client, Fabric(client))
+                if client.zero_outputs:
+                    read_zeros()
+            return self._started
+
+    def _after_start(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._running()
+            return function(*args, **kwargs)
+
+        return call
+
+    def _ordinal(self, device: str) -> int:
+        _, client, fabric = self._running()
+        return fabric.ordinal * client.devices + (torch.device(device).index or 0)
+
+    def _all_devices(self) -> list[str]:
+        hardware, client, _ = self._running()
+        return [f"{hardware}:{ordinal}" for ordinal in range(client.process_count * client.devices)]
+
+    def _own_devices(self) -> list[str]:
+        return self._all_devices()[self._ordinal("xla:0") :][: self.client.devices]
+
+    def _real_devices(self, devices: Sequence[str] | None = None) -> list[str]:
+        return self._own_devices() if devices is None else [self._all_devices()[self._ordinal(d)] for d in devices]
+
+    def _replicate(self, devices: Sequence[str]) -> None:
+        self._running()
+        self._replicas = list(devices)
+
+    def _replicated(self) -> list[str]:
+        self._running()
+        return self._replicas
+
+    def _end_step(self, *args: Any, **kwargs: Any) -> None:
+        if on_graph := self.client.on_graph:
+            graph = self._real["_get_stablehlo"]([], "xla:0", [], False).decode()
+            if "stablehlo." in graph:  # Otherwise it holds no operation.
+                on_graph(graph)
+        self._real["_xla_step_marker"](*args, **kwargs)
+
+    def _memory(self, device: str) -> dict[str, int]:
+        if self.client is _HOST_CPU:
+            return dict(self._real["_xla_memory_info"](device))
+        tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and each.is_xla)
+        used = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        self._peak_memory = max(self._peak_memory, used)
+        return {"bytes_used": used, "peak_bytes_used": self._peak_memory, "bytes_limit": self.client.memory}
+
+
+@contextmanager
+def _variables(**values: str) -> Iterator[None]:
+    """Show values to C++ code alone."""
+    for name, value in values.items():
+        os.putenv(name, value)
+    try:
+        yield
+    finally:
+        for name in values:
+            if name in os.environ:
+                os.putenv(name, os.environ[name])
+            else:
+                os.unsetenv(name)

@@ -1,0 +1,162 @@
+"""`XLADevice`: the base of any plugin that is built on torch_xla."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from accelerators._xla import settings
+from accelerators.base import BaseDevice
+from accelerators.dtypes import DTypePolicy
+from accelerators.protocol import Memory, Placement, Probe, Ranks
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    import torch
+
+__all__ = ["XLADevice"]
+
+T = TypeVar("T")
+
+_PLAIN_FLOATS = DTypePolicy(
+    autocast_alternatives=frozenset(),
+    reducible=frozenset({"bfloat16", "float32"}),
+    gatherable=frozenset(),
+    broadcastable=frozenset(),
+)
+
+
+class XLADevice(BaseDevice):
+    """A lazy device that is `xla:0` in every process, and is tied to its hardware by variables.
+
+    A subclass gives `name`, `pjrt_device`, a `probe` that consults `xla_problem`, and a `place` that adds its
+    vendor's variables to `xla_env`.
+    """
+
+    group_first = True
+
+    @property
+    @abstractmethod
+    def pjrt_device(self) -> str:
+        """The value of `PJRT_DEVICE` that selects this hardware."""
+
+    @property
+    def device_type(self) -> str:
+        return "xla"
+
+    @property
+    def distributed_backend(self) -> str:
+        return "xla"
+
+    @property
+    def static_shapes(self) -> bool:
+        return True
+
+    @property
+    def hardware_dtypes(self) -> DTypePolicy:
+        """The policy while none of torch_xla's own narrowing switches is on. Override this, not `dtypes`."""
+        return _PLAIN_FLOATS
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        return settings.with_switches(self.hardware_dtypes, self.host.env)
+
+    def xla_problem(self) -> Probe | None:
+        """What to report if torch_xla is missing, does not match torch, or is told to run elsewhere."""
+        return settings.package_problem(self.host) or settings.variable_problem(self.host, self.pjrt_device)
+
+    def xla_env(self, ranks: Ranks) -> dict[str, str]:
+        """The variables that torch_xla itself needs, for `Placement.env`."""
+        local = {"PJRT_LOCAL_PROCESS_RANK": ranks.local_rank, "PJRT_LOCAL_PROCESS_COUNT": ranks.local_world_size}
+        known = {name: str(value) for name, value in local.items() if value is not None}
+        return {"PJRT_DEVICE": self.pjrt_device, **known}
+
+    def place(self, ranks: Ranks) -> Placement:
+        return Placement("xla:0", physical=str(self.visible_index(ranks)), env=self.xla_env(ranks))
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        from accelerators._xla.runtime import start
+
+        start(self.name, self.pjrt_device, ranks)
+
+    def bind_thread(self, placement: Placement) -> None:
+        import torch_xla
+
+        torch_xla.device(0)
+
+    def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
+        import torch.distributed as dist
+        import torch_xla.distributed.xla_backend  # noqa: F401  Registers the backend.
+        import torch_xla.runtime as xr
+
+        # Collectives address ranks by the runtime's ordinal, which follows the hardware and not the launcher.
+        dist.init_process_group(
+            "xla", store=store, rank=xr.global_ordinal(), world_size=xr.world_size(), timeout=timeout
+        )
+
+    def stop_backend(self, *, failed: bool) -> None:
+        if not failed:
+            self.synchronize()  # A recorded collective can run only while the other ranks are still there.
+        super().stop_backend(failed=failed)
+
+    def get_generator_state(self) -> int:
+        import torch_xla.core.xla_model as xm
+
+        return int(xm.get_rng_state())
+
+    def set_generator_state(self, state: int) -> None:
+        import torch_xla.core.xla_model as xm
+
+        xm.set_rng_state(state)
+
+    def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
+        device = self._bound()
+        from accelerators._xla.parallel import DataParallel
+
+        ranks = self._activation.ranks
+        group = self.init_process_group() if ranks and ranks.world_size > 1 else None
+        replica = DataParallel(module, device, group, ddp_options)
+        self.mark_step()
+        return replica
+
+    def mark_step(self) -> None:
+        self._bound()
+        import torch_xla
+
+        # A sync reseeds the generator, so one more for a checkpoint or an evaluation would change every later dropout.
+        state = self.get_generator_state()
+        torch_xla.sync()
+        self.set_generator_state(state)
+
+    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+        device = self._bound()
+        from accelerators._xla.recompute import recompute
+
+        return recompute(function, args, device)
+
+    def synchronize(self) -> None:
+        self.mark_step()
+        import torch_xla.core.xla_model as xm
+
+        xm.wait_device_ops()
+
+    def manual_seed(self, seed: int) -> None:
+        super().manual_seed(seed)
+        import torch_xla
+
+        torch_xla.manual_seed(int(seed))
+
+    def memory(self) -> Memory:
+        device = self._bound()
+        import torch_xla.core.xla_model as xm
+
+        try:
+            info = xm.get_memory_info(device)
+        except RuntimeError:  # A runtime need not keep allocator statistics.
+            return Memory()
+        return Memory(used=info.get("bytes_used"), peak=info.get("peak_bytes_used"), total=info.get("bytes_limit"))
+
+    def compile(self, module: T, **options: Any) -> T:
+        return cast(T, super().compile(module, **{"backend": "openxla", **options}))
