@@ -108,7 +108,7 @@ def check_narrowed_storage():
     assert (wide.dtype, wide.item()) == (torch.int64, 6)
     assert (on_toy(2**31 - 1) + 1).item() == on_toy(2**31 - 1).add_(1).item() == -(2**31)
     assert on_toy(1 + 2**-40, dtype=torch.float64).item() == 1
-    with pytest.raises(RuntimeError, match="stores torch.int64 as"):
+    with pytest.raises(RuntimeError, match=r"stores torch\.int64 as"):
         wide.view(torch.uint8)
     toy.range_checked = True
     for upload in (lambda: on_toy(2**31), lambda: torch.tensor(2**31).to(TOY)):

@@ -67,14 +67,17 @@ def _skip_pinning() -> None:
     def unpinned(allocate: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return allocate(*args, **options | {"pin_memory": False})
 
-    # This slows the CPU's own allocations, so it waits until a model needs it.
-    unpin_allocations = functools.cache(lambda: _internals.replace_cpu_kernel("empty_strided", unpinned))
+    @functools.cache
+    def fake_pinning() -> None:
+        """This slows the CPU's own allocations, so it waits until a model needs it."""
+        _internals.replace_cpu_kernel("empty_strided", unpinned)
+        _internals.implement("is_pinned", lambda tensor, device=None: True, "CPU")
 
     @functools.wraps(stock_init)
     def init(self: Any, *args: Any, **options: Any) -> None:
         stock_init(self, *args, **options)
         if self.find_unused_parameters or self.static_graph:
-            unpin_allocations()
+            fake_pinning()
 
     ddp.__init__ = init
     _internals.implement("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
