@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-_MOST_DIGITS = 18
+_MOST_DIGITS = 20  # Enough for 64 bits.
 
 
 def whole_number(text: str) -> int | None:

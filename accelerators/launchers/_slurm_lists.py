@@ -55,6 +55,7 @@ def _ranges(inside: str) -> list[tuple[range, int]]:
         low, high = whole_number(first), whole_number(last if dash else first)
         if low is None or high is None or low > high:
             raise ValueError(f"{entry[:40]!r} is neither a number nor a rising range")
+        _limit(high - low)
         ranges.append((range(low, high + 1), len(first)))
     return ranges
 

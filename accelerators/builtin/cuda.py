@@ -1,0 +1,73 @@
+"""NVIDIA's GPUs, and AMD's under ROCm."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from accelerators.builtin import _amd, _nvidia
+from accelerators.builtin._gpu import GPUDevice
+from accelerators.builtin._survey import Survey, unusable
+from accelerators.errors import DTypeError
+from accelerators.protocol import Placement, Status
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    import torch
+
+_USE_FLOAT16 = "Use autocast(torch.float16), and pass a GradScaler to step()."
+
+
+class CUDADevice(GPUDevice):
+    name = device_type = "cuda"
+    priority = 60
+
+    @property
+    def distributed_backend(self) -> str:
+        # torch is built without nccl for these two.
+        return "gloo" if self.host.platform == "win32" or _nvidia.is_jetson(self.host) else "nccl"
+
+    @property
+    def visibility_variable(self) -> str:  # type: ignore[override]
+        return (_amd.masks(self.host) or [_amd.HIP_MASK])[-1] if self._is_rocm else _nvidia.MASK
+
+    def autocast(self, dtype: torch.dtype | None = None, *, enabled: bool = True) -> AbstractContextManager[None]:
+        import torch
+
+        if enabled and dtype in (None, torch.bfloat16) and not self._runs_bfloat16:
+            raise DTypeError(f"{torch.cuda.get_device_name()} has no bfloat16. {_USE_FLOAT16}")
+        return super().autocast(dtype, enabled=enabled)
+
+    @cached_property
+    def _runs_bfloat16(self) -> bool:
+        """Changing the default to float16 instead would let gradients underflow in a script that has no scaler."""
+        import torch
+
+        self.activate()
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return True
+        if emulated := torch.cuda.is_bf16_supported():
+            warnings.warn(
+                f"{torch.cuda.get_device_name()} only emulates bfloat16, slowly. {_USE_FLOAT16}", stacklevel=4
+            )
+        return bool(emulated)
+
+    @property
+    def _is_rocm(self) -> bool:
+        return "hip" in self.host.torch_build
+
+    def _survey(self) -> Survey:
+        first, second = (_amd, _nvidia) if self._is_rocm else (_nvidia, _amd)
+        found: Survey | None = first.survey(self.host, self._bus) or second.survey(self.host, self._bus)
+        return found or unusable(Status.no_hardware, "No NVIDIA GPU and no AMD compute GPU was found")
+
+    def _runs_on_another_gpu(self, placement: Placement) -> bool:
+        import torch
+
+        expected = placement.unique_id or ""
+        uuid = getattr(torch.cuda.get_device_properties(placement.device), "uuid", None)
+        return (
+            expected.startswith("GPU-") and not self._is_rocm and uuid is not None and expected.lower() != f"gpu-{uuid}"
+        )

@@ -1,0 +1,63 @@
+"""The GPU of a Mac with Apple silicon."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+
+from accelerators.base import BaseDevice
+from accelerators.builtin._policies import THROUGH_HOST, release, torch_release, without_float64
+from accelerators.dtypes import DTypePolicy
+from accelerators.protocol import Memory, Placement, Probe, Ranks, Status
+
+_OLDEST_MACOS = (12, 3)
+
+
+class MPSDevice(BaseDevice):
+    name = device_type = "mps"
+    distributed_backend = "gloo"
+    priority = 20
+    async_copies = False
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        policy = without_float64(THROUGH_HOST)
+        if self.host.platform == "darwin" and (torch_release(self.host) < (2, 6) or release(self._macos()) < (14,)):
+            return dataclasses.replace(policy, autocast="float16", autocast_alternatives=frozenset())
+        return policy
+
+    def probe(self) -> Probe:
+        if (self.host.platform, self.host.machine) != ("darwin", "arm64"):
+            return Probe(Status.no_hardware, count=0, reason="This is not a Mac with Apple silicon")
+        if release(self._macos()) < _OLDEST_MACOS:
+            reason = f"macOS {self._macos()} is too old for torch to use the GPU"
+            return Probe(Status.no_driver, count=0, reason=reason, remedy="Update macOS")
+        if self.host.package_version("torch") is None:
+            return Probe(Status.no_software, count=0, reason="torch is not installed", remedy="Install torch")
+        return Probe(Status.available, count=1, model="Apple silicon")
+
+    def place(self, ranks: Ranks) -> Placement:
+        index = self.visible_index(ranks)
+        # A Mac has one GPU, so any fixed id makes the meeting refuse a second rank on it.
+        return Placement(f"mps:{index}", physical=str(index), unique_id="Apple GPU")
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        import torch
+
+        try:
+            # In a virtual machine, torch calls the device available and then fails to allocate.
+            torch.ones(1, device=placement.device).item()
+        except RuntimeError as error:
+            raise RuntimeError(f"{error} (a virtual Mac has no usable GPU: set ACCELERATORS_DEVICE=cpu)") from error
+
+    def memory(self) -> Memory:
+        self.activate()
+        import torch
+
+        return Memory(used=torch.mps.current_allocated_memory(), total=torch.mps.recommended_max_memory())
+
+    def _macos(self) -> str | None:
+        listing = self.host.read("/System/Library/CoreServices/SystemVersion.plist") or ""
+        match = re.search(r"<key>ProductVersion</key>\s*<string>([0-9.]+)</string>", listing)
+        # 10.16 is what any later macOS tells a program that was built for an earlier one.
+        return match[1] if match and match[1] != "10.16" else None
