@@ -1,0 +1,143 @@
+"""Neuron on the native stack: torch-neuronx 2.10 and later, an eager device named `neuron`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from accelerators import DTypePolicy, Placement, Ranks, RendezvousError, Status
+from accelerators_neuron._device import FLOATS, NeuronDevice
+from accelerators_neuron._hardware import unusable
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    import torch
+
+T = TypeVar("T")
+
+_INT64_MODE = "TORCH_NEURONX_INT64_MODE"
+_EXACT_INT64_MODES = ("native_strict", "cpu_fallback")
+_INT64_MODES = ("native", "packed", "cpu_bounce", *_EXACT_INT64_MODES)
+
+
+class NativeNeuron(NeuronDevice):
+    """The first `neuron` process group of a process starts the runtime, and refuses one that already runs."""
+
+    device_type = distributed_backend = "neuron"
+    _had_group = False
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        # Copies keep 64 bits, but by default sums and indexing use only the lower 32.
+        integers = {} if self._int64_mode in _EXACT_INT64_MODES else {"int64": "int32"}
+        return DTypePolicy(
+            narrowed={"float64": "float32", **integers},
+            autocast_alternatives=frozenset({"float16", "float32"}),
+            reducible=FLOATS,
+            gatherable=FLOATS,
+            broadcastable=frozenset(),  # It is a sum.
+        )
+
+    @property
+    def dry_run(self) -> bool:
+        return self.host.env.get("TORCH_NEURONX_COMPILE_ONLY", "").startswith(("1", "t", "T"))
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        # No call here may reach the runtime: even is_available() can start it.
+        import torch
+        import torch.distributed as dist
+
+        importlib.import_module("torch_neuronx")  # `import torch` did, unless autoloading is off.
+        if not hasattr(torch, "neuron"):
+            raise RuntimeError("another package has taken torch's only slot for a third-party device")
+        self._had_group = dist.is_initialized() and "neuron" in dist.get_backend()
+        if ranks.world_size > 1 and not self._had_group:
+            if dist.is_initialized():
+                raise RendezvousError(
+                    f"torch.distributed runs on {dist.get_backend()}, but only a group on the neuron backend gives "
+                    "each rank its core. Start the group with device.init_process_group() instead."
+                )
+            self._require_idle_runtime()
+
+    def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
+        if not self._had_group:
+            self._require_idle_runtime()
+        super().start_backend(store, ranks, timeout)
+        self._had_group = True
+
+    def bind_thread(self, placement: Placement) -> None:
+        import torch.distributed as dist
+
+        if not (self._had_group or dist.is_initialized() or _neuron().is_initialized()):
+            # A world of one that uses the device first. Starting the runtime through a group keeps later ones possible.
+            dist.init_process_group("neuron", store=dist.HashStore(), rank=0, world_size=1)
+            dist.destroy_process_group()
+            self._had_group = True
+        super().bind_thread(placement)
+
+    def set_generator_state(self, state: Any) -> None:
+        import torch
+
+        cpu_state = torch.get_rng_state()
+        _neuron().set_rng_state(state)  # This also reseeds the CPU's generator.
+        torch.set_rng_state(cpu_state)
+
+    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+        import torch
+        from torch.utils.checkpoint import checkpoint
+
+        if torch.compiler.is_compiling():
+            return super().recompute(function, *args)
+        self.activate()
+        # torch restores the device's generator after the CPU's, which here would reseed the latter in each backward.
+        first: list[tuple[torch.Tensor, Any]] = []
+
+        def with_first_draws(*args: Any) -> T:
+            current = (torch.get_rng_state(), self.get_generator_state())
+            if not first:
+                first.append(current)
+                return function(*args)
+            self._set_generators(*first[0])
+            try:
+                return function(*args)
+            finally:
+                self._set_generators(*current)
+
+        return cast(T, checkpoint(with_first_draws, *args, use_reentrant=False, preserve_rng_state=False))
+
+    def compile(self, module: T, **options: Any) -> T:
+        return super().compile(module, **{"backend": "neuron", "dynamic": False, **options})
+
+    @property
+    def _int64_mode(self) -> str:
+        return self.host.env.get(_INT64_MODE, "native").strip().lower()
+
+    def _check_variables(self) -> None:
+        if self._int64_mode not in _INT64_MODES:
+            reason = f"{_INT64_MODE}={self.host.env[_INT64_MODE]!r:.80} is no mode of torch-neuronx"
+            raise unusable(Status.broken, reason, f"Set it to one of {', '.join(_INT64_MODES)}, or unset it.")
+
+    def _place_on_stack(self, ranks: Ranks) -> tuple[str, dict[str, str]]:
+        # The index is the local rank whatever the core, although the process sees only that one.
+        return f"neuron:{ranks.local_rank}", ranks.to_env()
+
+    def _set_generators(self, cpu_state: torch.Tensor, device_state: Any) -> None:
+        import torch
+
+        self.set_generator_state(device_state)
+        torch.set_rng_state(cpu_state)
+
+    def _require_idle_runtime(self) -> None:
+        if _neuron().is_initialized():
+            raise RendezvousError(
+                "The Neuron runtime is already running, and torch-neuronx cannot form a process group after that. "
+                "Call device.init_process_group() before the first neuron tensor and before any call to torch.neuron."
+            )
+
+
+def _neuron() -> Any:
+    import torch
+
+    return torch.get_device_module("neuron")

@@ -1,0 +1,97 @@
+"""Neuron on the XLA stack: torch-neuronx up to 2.9, with torch_xla and libneuronxla."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from accelerators import DeviceUnavailableError, DTypePolicy, Placement, PlacementError, Ranks
+from accelerators.xla import XLADevice
+from accelerators_neuron import _precompile
+from accelerators_neuron._cores import VISIBLE
+from accelerators_neuron._device import FLOATS, NeuronDevice
+from accelerators_neuron._fabric import ROOT
+from accelerators_neuron._flags import compiler_option
+from accelerators_neuron._hardware import find_hardware
+
+T = TypeVar("T")
+
+_CORES_PER_PROCESS = "NEURON_PJRT_PROCESSES_NUM_DEVICES"
+
+
+class XLANeuron(NeuronDevice, XLADevice):
+    """torch_xla configures Neuron only under torchrun, so the placement holds every variable that it would write."""
+
+    pjrt_device = "NEURON"
+
+    @property
+    def hardware_dtypes(self) -> DTypePolicy:
+        integers = {} if self._has_int64() else {"int64": "int32", "uint64": "uint32"}
+        return DTypePolicy(
+            narrowed={"float64": "float32", **integers},
+            autocast_alternatives=frozenset(),
+            reducible=FLOATS,
+            gatherable=FLOATS,
+            broadcastable=frozenset(),  # It is a sum.
+        )
+
+    @property
+    def dry_run(self) -> bool:
+        # Not NEURON_PARALLEL_COMPILE, which people also set for real runs.
+        return self.host.env.get(_precompile.EXTRACT) == "1"
+
+    def extraction_env(self) -> Mapping[str, str]:
+        _precompile.require_cache(self.host.env)
+        return dict(_precompile.EXTRACTION_ENV)
+
+    def compile_graphs(self) -> None:
+        _precompile.compile_graphs(self.host.env)
+
+    def share(self, ranks: Ranks) -> Mapping[str, Any]:
+        torch_xla = sys.modules.get("torch_xla")
+        if torch_xla and torch_xla._XLAC._xla_runtime_is_initialized():
+            return {ROOT: os.environ.get(ROOT)}  # It has been read, so the other ranks must follow.
+        return super().share(ranks)
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        # Under torchrun the import picks from the list by local rank, and refuses one that is already a single core.
+        os.environ.pop(VISIBLE, None)
+        try:
+            importlib.import_module("torch_xla")
+        finally:
+            os.environ.update(placement.env)
+        super().load_runtime(ranks, placement)
+
+    def compile(self, module: T, **options: Any) -> T:
+        """AWS does not support `torch.compile` on this stack, which compiles every step anyway."""
+        self.activate()
+        return module
+
+    def _has_int64(self) -> bool:
+        try:
+            enabled = compiler_option(self.host.env, "--native-int64") == "enabled"
+            return enabled and find_hardware(self.host).chip.fuses_cores  # Trainium2 and later.
+        except DeviceUnavailableError:
+            return False
+
+    def _check_variables(self) -> None:
+        for option in ("--cache_dir", "--native-int64"):
+            compiler_option(self.host.env, option)
+        if problem := self.xla_problem():
+            raise DeviceUnavailableError(problem.reason or "", problem)
+
+    def _place_on_stack(self, ranks: Ranks) -> tuple[str, dict[str, str]]:
+        env = {**ranks.to_env(), **self.xla_env(ranks), "NEURON_PJRT_PROCESS_INDEX": str(ranks.rank)}
+        listed = self.host.env.get(_CORES_PER_PROCESS)  # torch_xla's spawn gives the world size in this way.
+        if listed is None:
+            env["NEURON_PJRT_WORLD_SIZE"] = str(ranks.world_size)
+        elif Counter(listed.replace(" ", "").split(",")) != {"1": ranks.world_size}:
+            raise PlacementError(
+                f"{_CORES_PER_PROCESS}={listed!r:.200} describes another job than this one, which has "
+                f"{ranks.world_size} ranks with one core each. Unset it."
+            )
+        return "xla:0", env

@@ -1,0 +1,29 @@
+"""Stands in for the native `torch_neuronx`, after torch_neuronx/__init__.py."""
+
+import importlib
+import os
+
+
+def _autoload() -> None:
+    """The `torch.backends` entry point. The import was the work. This must exist before torch is imported."""
+
+
+def _load() -> None:
+    import torch  # noqa: F401
+
+    from accelerators_neuron.simulation.native._backend import NeuronGroup
+    from accelerators_neuron.simulation.native._runtime import runtime
+
+    for name in ("NEURON_RT_ALLOW_LEGACY_NEFF", "NEURON_RT_DBG_ZEROCOPY", "NEURON_RT_MAP_HBM"):
+        os.environ.setdefault(name, "1")
+    os.environ.setdefault("NEURON_LOGICAL_NC_CONFIG", "2")
+    runtime.device.register(importlib.import_module("torch_neuronx.neuron"))
+    runtime.device.add_compile_backend("neuron")
+    NeuronGroup.register()
+
+
+def is_neuron_runtime_initialized() -> bool:
+    return bool(importlib.import_module("torch_neuronx.neuron").is_initialized())
+
+
+_load()
