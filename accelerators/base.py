@@ -37,7 +37,7 @@ class BaseDevice(ABC):
     """
 
     priority: int = 100
-    """The available device of highest priority is the automatic choice. The CPU has 0, the other built-ins below 100."""
+    """The available device of highest priority is the automatic choice. The CPU has 0, other built-ins under 100."""
     visibility_variable: str | None = None
     """The variable with which users pick devices, for error messages."""
     group_first: bool = False
