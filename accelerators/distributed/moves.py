@@ -1,0 +1,64 @@
+"""Moving one flat device tensor between ranks, bit for bit, by whatever route the `DTypePolicy` leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from accelerators._tensors import dtype_name
+from accelerators.distributed import limbs
+from accelerators.distributed.reductions import PORTABLE_INTEGERS, integer_bits, is_native
+from accelerators.distributed.wires import Wire
+from accelerators.dtypes import DTypePolicy
+
+_WIDTH = 22
+# Elements that a rank may receive, and throw away, to keep a broadcast on the device.
+_MOST_GATHERED = 2**22
+
+
+def can_gather(policy: DTypePolicy, dtype: torch.dtype) -> bool:
+    return dtype_name(dtype) in policy.gatherable or _can_encode(policy, dtype)
+
+
+def can_broadcast(wire: Wire, tensor: torch.Tensor) -> bool:
+    name, policy = dtype_name(tensor.dtype), wire.policy
+    by_gather = name in policy.gatherable and tensor.numel() * wire.size <= _MOST_GATHERED
+    return name in policy.broadcastable or _can_encode(policy, tensor.dtype) or by_gather
+
+
+def gather(wire: Wire, flat: torch.Tensor) -> torch.Tensor:
+    """One row per rank."""
+    if dtype_name(flat.dtype) in wire.policy.gatherable:
+        return wire.gather(flat)
+    return _send_limbs(flat, wire.gather)
+
+
+def broadcast(wire: Wire, flat: torch.Tensor, src: int) -> torch.Tensor:
+    def send(values: torch.Tensor) -> torch.Tensor:
+        # A backend that broadcasts by summing multiplies the receivers by zero, which leaves their NaNs. The mask is
+        # data rather than a branch, so that every rank of a lazy device compiles the same graph.
+        receives = torch.tensor([wire.rank != src]).to(values.device)
+        return wire.broadcast(values.masked_fill(receives, 0), src)
+
+    if dtype_name(flat.dtype) in wire.policy.broadcastable:
+        return send(flat)
+    if _can_encode(wire.policy, flat.dtype):
+        return _send_limbs(flat, send)
+    return wire.gather(flat)[src].clone()
+
+
+def _can_encode(policy: DTypePolicy, dtype: torch.dtype) -> bool:
+    """Floats are left out: on XLA, taking their bits is itself a trip to the host."""
+    return dtype in PORTABLE_INTEGERS and is_native(policy, "float32")
+
+
+def _send_limbs(flat: torch.Tensor, send: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Small whole numbers in float32 survive a backend that moves data by adding zeros to it."""
+    bits = integer_bits(flat.dtype)
+    if bits <= _WIDTH:
+        return send(flat.to(torch.float32)).to(flat.dtype)
+    rows = limbs.split(flat, bits, _WIDTH)
+    received = send(rows.flatten().to(torch.float32)).to(flat.dtype)
+    received = received.view(*received.shape[:-1], *rows.shape)
+    return limbs.join(list(received.unbind(-2))[::-1], _WIDTH)

@@ -1,0 +1,73 @@
+"""This host's name, addresses and ports, as the other ranks need them."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+import struct
+import sys
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+def machine_id() -> str:
+    """Tells hosts apart even where they all call themselves localhost."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def address_towards(host: str) -> str:
+    """The local address on the route to `host`. Connecting a UDP socket sends nothing."""
+    failure = OSError(f"{host} has no address")
+    for family, kind, _, _, target in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            failure = error
+    raise failure
+
+
+def reserve_port(address: str) -> socket.socket:
+    """A socket that holds a free port until it is closed, so that no other rank on this host is given the same."""
+    holder = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    holder.bind(("", 0))
+    return holder
+
+
+def gloo_interface(address: str) -> str | None:
+    """The interface with this address, if gloo left to itself would listen where no other host can connect.
+
+    gloo listens on whatever the host name resolves to, and on loopback if that fails. Debian maps it to 127.0.1.1.
+    """
+    if sys.platform != "linux" or _host_name_is_reachable():
+        return None
+    import fcntl
+
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+            except OSError:
+                continue
+            if socket.inet_ntoa(reply[20:24]) == address:
+                return name
+    return None
+
+
+def _host_name_is_reachable() -> bool:
+    try:
+        with socket.socket() as probe:
+            probe.bind((socket.gethostname(), 0))
+            return not is_loopback(probe.getsockname()[0])
+    except OSError:
+        return False
