@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from accelerators.simulation.xla import Client, simulate
 from accelerators_neuron.simulation import _nrt
 from accelerators_neuron.simulation._machines import TRN1
-from accelerators_neuron.simulation.xla import _cache
+from accelerators_neuron.simulation.xla import _cache, _int64
 
 
 def setup() -> None:
-    # On Trainium1 the compiler always narrows int64 ("Data types").
-    simulate("NEURON", _start, narrow_int64=True)
+    simulate("NEURON", _start, patches={"torch_xla": _int64.narrow})
 
 
 def _start(env: Mapping[str, str]) -> Client:

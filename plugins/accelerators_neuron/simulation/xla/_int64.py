@@ -1,0 +1,49 @@
+"""On Trainium1 the compiler computes int64 in 32 bits ("Data types"), so the upper half is lost on the way in and out.
+
+XLA_USE_32BIT_LONG would not do: with it, torch_xla 2.9 cannot lower any cast from or to int64.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+def narrow(torch_xla: ModuleType) -> None:
+    from torch import Tensor
+
+    for name in ("cpu", "to"):
+        setattr(Tensor, name, _narrowing_move(getattr(Tensor, name)))
+    for name in ("item", "tolist", "__float__", "__index__", "__int__"):
+        setattr(Tensor, name, _read_through_host(getattr(Tensor, name)))
+
+
+def _narrowing_move(move: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @functools.wraps(move)
+    def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        moved = move(self, *args, **kwargs)
+        if _is_int64(self) and _is_int64(moved):
+            if self.is_cpu and moved.is_xla:
+                return move(self.int().long(), *args, **kwargs)
+            if self.is_xla and moved.is_cpu:
+                return moved.int().long()
+        return moved
+
+    return method
+
+
+def _read_through_host(read: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(read)
+    def method(self: torch.Tensor) -> Any:
+        return read(self.cpu() if self.is_xla and _is_int64(self) else self)
+
+    return method
+
+
+def _is_int64(tensor: torch.Tensor) -> bool:
+    return str(tensor.dtype) == "torch.int64"
