@@ -1,6 +1,9 @@
 """Snapshots of Neuron machines, and jobs on them."""
 
+import textwrap
+
 from accelerators import Host, Ranks, list_devices
+from support.processes import Process, free_port, python, rank_env, wait_all
 
 XLA = {"torch": "2.9.0+cpu", "torch-xla": "2.9.0", "torch-neuronx": "2.9.0.2.15.32035", "libneuronxla": "2.2.14584.0"}
 NATIVE = {"torch": "2.14.0+cpu", "torch-neuronx": "2.14.3.0.4527"}
@@ -42,3 +45,27 @@ def job(rank, size, per_node=None):
 
 def torchrun_env(ranks):
     return ranks.to_env() | {"TORCHELASTIC_RUN_ID": "none"}
+
+
+# Scripts start with this. `attempt` gives an expression's value, or the error that it raised.
+PRELUDE = """
+import json, os, sys
+
+def attempt(function, *args, **kwargs):
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+def report(**facts):
+    print(json.dumps(facts, default=str), flush=True)
+"""
+
+
+def run_simulated(preset, script, *envs):
+    """Run a script once for each set of variables, as the ranks of one job, and return what each reported."""
+    port, command = free_port(), python(PRELUDE + textwrap.dedent(script))
+    identities = [rank_env(rank, len(envs), port) if len(envs) > 1 else {} for rank in range(len(envs))]
+    simulated = {"ACCELERATORS_SIMULATE": preset}
+    ranks = [Process(command, simulated | identity | env) for identity, env in zip(identities, envs, strict=True)]
+    return [finished.json() for finished in wait_all(ranks)]
