@@ -1,0 +1,165 @@
+"""TPU on torch-tpu, an eager device named `tpu`.
+
+Most functions of `torch.tpu` raise unless torch itself calls them, so this goes through `torch.accelerator`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from accelerators import DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
+from accelerators_tpu._device import POLICY, TPUDevice
+from accelerators_tpu._hardware import Chip, Hardware, Shape
+from accelerators_tpu._software import require_torch_for_native, wrong_stack
+
+T = TypeVar("T")
+
+_TOPOLOGY, _ADDRESSES = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES"
+_FIRST_PORT = 8070  # The vendor's own, for a process that meets nobody.
+_POLICY = dataclasses.replace(
+    POLICY, replaced={"complex128": "complex64"}, autocast_alternatives=frozenset({"float16"})
+)
+
+
+class NativeTPU(TPUDevice):
+    """The vendor wants its launch variables from a parent process. Here the meeting settles them instead."""
+
+    device_type = "tpu"
+    distributed_backend = "tpu_dist"
+    visibility_variable = "TPU_VISIBLE_DEVICES"
+    _shape_variable = _TOPOLOGY
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        return _POLICY
+
+    def share(self, ranks: Ranks) -> Mapping[str, Any]:
+        from accelerators_tpu._peers import offer
+
+        return offer(self.place(ranks).env, _TOPOLOGY, _ADDRESSES, ranks.rank)
+
+    def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]:
+        from accelerators_tpu._peers import agree_on_addresses
+
+        return agree_on_addresses(peers, _TOPOLOGY, _ADDRESSES)
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        import torch
+
+        importlib.import_module("torch_tpu._loader").load()  # Its entry point, in case autoloading is off.
+        found = torch.accelerator.current_accelerator()
+        if found is None or found.type != "tpu":
+            raise RuntimeError(f"torch-tpu found no chip, and torch's accelerator is {found}")
+        if _tpu().is_initialized() and self._placement_by_vendor() != (str(ranks.world_size), placement.physical):
+            raise PlacementError(
+                f"The TPU runtime was already started with another placement than rank {ranks.rank} of "
+                f"{ranks.world_size} on chip {placement.physical}. Call init_process_group() before the first tpu "
+                "tensor, and before torch.manual_seed(), which starts the runtime too."
+            )
+        torch.zeros(1, device=placement.device).cpu()  # The runtime starts late, and says only then why it cannot.
+
+    def bind_thread(self, placement: Placement) -> None:
+        import torch
+
+        torch.accelerator.set_device_index(0)
+
+    def get_generator_state(self) -> Any:
+        # On torch 2.13 the vendor refuses get_rng_state() in favour of a function that this release lacks.
+        return _tpu().default_generators[0].get_state()
+
+    def set_generator_state(self, state: Any) -> None:
+        _tpu().set_rng_state(state)
+
+    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+        import torch
+
+        if torch.compiler.is_compiling():
+            return super().recompute(function, *args)
+        self.activate()
+        # torch replays a device's generator only if its module has `_initialized`, which torch.tpu lacks.
+        first_state, calls = self.get_generator_state(), []
+
+        def with_first_draws(*args: Any) -> T:
+            calls.append(None)
+            if len(calls) == 1:
+                return function(*args)
+            current = self.get_generator_state()
+            self.set_generator_state(first_state)
+            try:
+                return function(*args)
+            finally:
+                self.set_generator_state(current)
+
+        return super().recompute(with_first_draws, *args)
+
+    def synchronize(self) -> None:
+        self.activate()
+        import torch
+
+        torch.accelerator.synchronize()
+
+    def memory(self) -> Memory:
+        self.activate()
+        import torch
+
+        try:
+            statistics: Mapping[str, int] = torch.accelerator.memory_stats()
+        except RuntimeError:  # The allocator need not keep any.
+            statistics = {}
+        properties = _tpu().get_device_properties()
+        return Memory(
+            used=statistics.get("allocated_bytes.all.current"),
+            peak=statistics.get("allocated_bytes.all.peak"),
+            total=getattr(properties, "hbm_bytes_per_device", None) or properties.total_memory,  # Renamed in 0.3.
+        )
+
+    def compile(self, module: T, **options: Any) -> T:
+        return cast(T, super().compile(module, **{"backend": "tpu", **options}))
+
+    def _check_stack(self, chips: Sequence[Chip]) -> None:
+        if not chips[0].node.startswith("/dev/vfio/"):
+            raise wrong_stack("native", f"torch-tpu finds only chips in /dev/vfio, but this host has {chips[0].node}")
+        require_torch_for_native(self.host)
+
+    def _job_env(self, hardware: Hardware, ranks: Ranks, shape: Shape | None, chip: int) -> dict[str, str]:
+        from accelerators_tpu import _mesh, _peers
+
+        users, size = self.host.env, ranks.world_size
+        if size == 1 and "WORLD_SIZE" not in users:
+            return {}  # The runtime then takes one device, and reads no launch variable.
+        addresses = _peers.parse_addresses(users.get(_ADDRESSES, ""), size)
+        checks = {
+            _TOPOLOGY: (_mesh.shape_of_size(users.get(_TOPOLOGY, ""), size), f"a mesh of {size}"),
+            _ADDRESSES: (addresses, "one host:port per rank"),
+        }
+        misfits = {name: need for name, (fits, need) in checks.items() if users.get(name, "").strip() and not fits}
+        _peers.refuse_presets(users, misfits, ranks)
+        if shape is None:
+            raise _mesh.unknown_slice(_TOPOLOGY, ranks)
+        if size == 1 and hardware.generation.entries_per_chip > 1 and not users.get(_TOPOLOGY):
+            raise PlacementError(
+                f"With WORLD_SIZE set, torch-tpu has no mesh of one process on TPU {hardware.generation.name}. "
+                "Start two or more, or run the script without a launcher."
+            )
+        # The runtime demands a master, although only torch.distributed would use it.
+        env = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", **ranks.to_env()}
+        env[_TOPOLOGY] = _mesh.format_shape(shape)
+        if addresses or size == 1:
+            env[_ADDRESSES] = ",".join(addresses or [f"localhost:{_FIRST_PORT + chip}"])
+        return env
+
+    def _placement_by_vendor(self) -> tuple[str, str]:
+        """The world size and the chip that a runtime takes from the user's own variables."""
+        env = self.host.env
+        mask = env.get(self.visibility_variable, "")
+        default = env.get("LOCAL_RANK", "0") if "WORLD_SIZE" in env else "0"
+        return env.get("WORLD_SIZE", "1"), mask if mask.isdecimal() else default
+
+
+def _tpu() -> Any:
+    import torch
+
+    return torch.get_device_module("tpu")

@@ -1,0 +1,65 @@
+"""The list of `host:port`, one per process, through which the runtimes of a job find each other."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accelerators import Peer, PlacementError, Ranks
+
+
+def parse_addresses(text: str, count: int) -> list[str] | None:
+    """None unless the text lists that many different addresses."""
+    addresses = [address.strip() for address in text.split(",")]
+    ports = [re.fullmatch(r"\S+:([0-9]{1,5})", address) for address in addresses]
+    sound = all(port and 0 < int(port[1]) < 2**16 for port in ports)
+    return addresses if sound and len(addresses) == len(set(addresses)) == count else None
+
+
+def port_of(address: str) -> str:
+    return address.rpartition(":")[2]
+
+
+def refuse_presets(env: Mapping[str, str], faults: Mapping[str, str], ranks: Ranks) -> None:
+    """`faults` says, for each variable that describes another job, what this job needs there."""
+    if faults:
+        found = "; ".join(f"{name}={env[name]!r:.120}, where it needs {need}" for name, need in faults.items())
+        raise PlacementError(
+            f"Variables that are already set would break this TPU job of world size {ranks.world_size}: {found}. "
+            f"Run: unset {' '.join(faults)}"
+        )
+
+
+def offer(env: Mapping[str, str], shape_variable: str, addresses_variable: str, task: int | None) -> dict[str, Any]:
+    """What a rank brings to the meeting, given its placement's variables."""
+    return {"task": task, shape_variable: env.get(shape_variable), addresses_variable: env.get(addresses_variable)}
+
+
+def agree_on_addresses(peers: Sequence[Peer], shape_variable: str, addresses_variable: str) -> dict[str, str]:
+    """The user's list if all have the same, else the meeting's free ports in the order of the tasks."""
+    first = peers[0].shared
+    for peer in peers:
+        for name in (shape_variable, addresses_variable):
+            if peer.shared[name] != first[name]:
+                raise PlacementError(
+                    f"{name} comes to {first[name]!r:.120} on rank 0, but to {peer.shared[name]!r:.120} on rank "
+                    f"{peer.ranks.rank}. Give every rank the same TPU variables."
+                )
+    if first[shape_variable] is None:
+        return {}
+    by_task = {peer.shared["task"]: peer for peer in peers}
+    if missing := [task for task in range(len(peers)) if task not in by_task]:
+        raise PlacementError(
+            f"No rank is process {missing[0]} of the TPU slice. Start the same number of ranks on every host, give "
+            "each host its own TPU_WORKER_ID, and unset CLOUD_TPU_TASK_ID."
+        )
+    if first[addresses_variable]:
+        return {}
+    one_host = len({peer.address for peer in peers}) == 1
+    ordered = (by_task[task] for task in range(len(peers)))
+    return {addresses_variable: ",".join(f"{'localhost' if one_host else _host(p)}:{p.port}" for p in ordered)}
+
+
+def _host(peer: Peer) -> str:
+    return f"[{peer.address}]" if ":" in peer.address else peer.address

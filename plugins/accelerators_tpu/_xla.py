@@ -1,0 +1,116 @@
+"""TPU on torch-xla."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accelerators import DeviceUnavailableError, DTypePolicy, Peer, Placement, PlacementError, Ranks, Status
+from accelerators.xla import XLADevice
+from accelerators_tpu import _mesh, _peers
+from accelerators_tpu._device import POLICY, TPUDevice
+from accelerators_tpu._hardware import Chip, Hardware, Shape, unusable
+
+_BOUNDS, _CHIP_BOUNDS = "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"
+_TASK, _ADDRESSES, _PORT = "CLOUD_TPU_TASK_ID", "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT"
+_NO_METADATA, _TYPE = "TPU_SKIP_MDS_QUERY", "TPU_ACCELERATOR_TYPE"
+
+
+class XLATPU(TPUDevice, XLADevice):
+    """torch_xla binds a chip only under torchrun and its own spawn, so the placement holds what it would write."""
+
+    pjrt_device = "TPU"
+    visibility_variable = "TPU_VISIBLE_CHIPS"
+    _shape_variable = _BOUNDS
+
+    @property
+    def hardware_dtypes(self) -> DTypePolicy:
+        return POLICY
+
+    def share(self, ranks: Ranks) -> Mapping[str, Any]:
+        env = self.place(ranks).env
+        return _peers.offer(env, _BOUNDS, _ADDRESSES, int(env.get(_TASK, ranks.rank)))
+
+    def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]:
+        return _peers.agree_on_addresses(peers, _BOUNDS, _ADDRESSES) if len(peers) > 1 else {}
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        if _BOUNDS not in placement.env:
+            _configure_from_metadata(ranks)
+        elif ranks.world_size > 1 and _ADDRESSES in os.environ:
+            os.environ[_PORT] = _peers.port_of(os.environ[_ADDRESSES].split(",")[int(placement.env[_TASK])])
+        super().load_runtime(ranks, placement)
+
+    def _check_stack(self, chips: Sequence[Chip]) -> None:
+        if problem := self.xla_problem():
+            raise DeviceUnavailableError(problem.reason or "", problem)
+        env = self.host.env
+        if env.get(_NO_METADATA) and not re.fullmatch(r"(v|tpu)[0-9][A-Za-z]{0,7}-[0-9]+", env.get(_TYPE, "")):
+            found = f"is {env[_TYPE]!r:.80}" if _TYPE in env else "is not set"
+            raise unusable(
+                Status.broken,
+                f"With any value in {_NO_METADATA}, importing torch_xla needs a type in {_TYPE}, which {found}",
+                f"Set {_TYPE} to this TPU's type, such as v4-8 or v5litepod-8, or unset {_NO_METADATA}.",
+            )
+
+    def _job_env(self, hardware: Hardware, ranks: Ranks, shape: Shape | None, chip: int) -> dict[str, str]:
+        users = self.host.env
+        task = self._task(ranks)
+        addresses = _peers.parse_addresses(users.get(_ADDRESSES, ""), ranks.world_size)
+        _peers.refuse_presets(users, _misfits(users, ranks, task, addresses), ranks)
+        env = self.xla_env(ranks)
+        if shape is None:
+            if users.get(_NO_METADATA):
+                raise _mesh.unknown_slice(_BOUNDS, ranks)
+            return env
+        env |= {_BOUNDS: _mesh.format_shape(shape), _CHIP_BOUNDS: "1,1,1"}
+        if ranks.world_size > 1:
+            env[_TASK] = str(task)
+            if addresses:
+                env[_ADDRESSES] = ",".join(addresses)
+        return env
+
+    def _task(self, ranks: Ranks) -> int:
+        """This process's number in the slice, which goes host by host. torch_xla's own spawn has set it already."""
+        assert ranks.local_rank is not None and ranks.local_world_size
+        env, per_host = self.host.env, ranks.local_world_size
+        preset = _number(env.get(_TASK, ""))
+        if preset is not None and preset < ranks.world_size and preset % per_host == ranks.local_rank:
+            return preset
+        in_slice = per_host < ranks.world_size and "," in env.get("TPU_WORKER_HOSTNAMES", "")
+        worker = _number(env.get("TPU_WORKER_ID", "")) if in_slice else None
+        host = ranks.node_rank if worker is None else worker
+        task = ranks.rank if host is None else host * per_host + ranks.local_rank
+        return task if task < ranks.world_size else ranks.rank
+
+
+def _misfits(env: Mapping[str, str], ranks: Ranks, task: int, addresses: Sequence[str] | None) -> dict[str, str]:
+    """torch_xla keeps whatever these variables hold, so a value that is set must suit this job."""
+    size, alone = ranks.world_size, ranks.world_size == 1
+    own_port = _peers.port_of(addresses[task]) if addresses else None
+    checks = {
+        _BOUNDS: (_mesh.shape_of_size(env.get(_BOUNDS, ""), size), f"a mesh of {size}"),
+        _CHIP_BOUNDS: (_mesh.shape_of_size(env.get(_CHIP_BOUNDS, ""), 1), "one chip per process"),
+        _TASK: (_number(env.get(_TASK, "")) == task and (addresses or alone), f"each rank's place in {_ADDRESSES}"),
+        _ADDRESSES: (addresses or (alone and "," not in env.get(_ADDRESSES, "")), "one host:port per rank"),
+        _PORT: (alone or env.get(_PORT, "").strip() == own_port, f"each rank's own port in {_ADDRESSES}"),
+    }
+    return {name: need for name, (fits, need) in checks.items() if env.get(name, "").strip() and not fits}
+
+
+def _configure_from_metadata(ranks: Ranks) -> None:
+    """On plain TPU VMs only the metadata server knows the slice, and torch_xla asks it as it does under torchrun."""
+    from torch_xla._internal import tpu
+
+    tpu.configure_topology(ranks.local_rank, ranks.local_world_size)
+    if not _mesh.shape_of_size(os.environ[_BOUNDS], ranks.world_size):
+        raise PlacementError(
+            f"A job on several hosts must fill its TPU slice, a mesh of {os.environ[_BOUNDS]}, but this one has "
+            f"{ranks.world_size} ranks. Start one per chip on every host, or keep the job on one host."
+        )
+
+
+def _number(text: str) -> int | None:
+    return int(text.strip()) if re.fullmatch("[0-9]{1,9}", text.strip()) else None

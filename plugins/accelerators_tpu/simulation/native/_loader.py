@@ -1,0 +1,45 @@
+"""Stands in for `torch_tpu._loader`, after torch_tpu/_loader.py."""
+
+import functools
+import os
+from typing import Any
+
+_AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+
+# As there, so that importing this before torch does not load it a second time from inside `import torch`.
+_users_choice = os.environ.get(_AUTOLOAD, "1")
+os.environ[_AUTOLOAD] = "0"
+
+import torch  # noqa: E402
+
+
+@functools.cache
+def load() -> None:
+    """The `torch.backends` entry point. It registers the device and its backends, and leaves the runtime alone."""
+    os.environ[_AUTOLOAD] = _users_choice
+    from accelerators_tpu.simulation.native._backend import TPUGroup
+    from accelerators_tpu.simulation.native._module import build_module
+    from accelerators_tpu.simulation.native._runtime import runtime
+
+    runtime.device.register(build_module())
+    runtime.device.add_compile_backend("tpu")
+    TPUGroup.register("tpu")
+    _default_to_tpu_backend()
+
+
+def _default_to_tpu_backend() -> None:
+    stock_compile = torch.compile
+
+    @functools.wraps(stock_compile)
+    def compile_for_tpu(*args: Any, backend: Any = None, **options: Any) -> Any:
+        if backend == "inductor":  # The vendor waits until the compiled code gets a tpu tensor.
+            raise RuntimeError("torch.compile(..., backend='inductor') on TPU is experimental; pass backend='tpu'")
+        if backend in (None, "tpu"):
+            options.setdefault("dynamic", False)
+        return stock_compile(*args, backend=backend or "tpu", **options)
+
+    torch.compile = compile_for_tpu
+
+
+if _users_choice == "1":
+    load()
