@@ -1,0 +1,1 @@
+"""The parts of `save_checkpoint` and `load_checkpoint`."""
