@@ -23,3 +23,8 @@ def out_of_range(integers: torch.Tensor, stored: torch.dtype) -> int | None:
     extremes = (int(extreme) for extreme in torch.aminmax(integers.to(torch.int64)))
     values = extremes if integers.dtype.is_signed else (extreme % 2**64 for extreme in extremes)
     return next((value for value in values if not limits.min <= value <= limits.max), None)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A host tensor's bits, for comparisons in which NaN equals NaN and -0.0 differs from 0.0."""
+    return torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu").copy_(tensor.reshape(-1)).view(torch.uint8)

@@ -8,6 +8,8 @@ from contextlib import suppress
 
 import torch
 
+from accelerators._tensors import as_bytes
+
 
 def host_twins(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
     """The copies, by the `id` of each original."""
@@ -37,7 +39,7 @@ def _sharing(family: list[torch.Tensor], copies: list[torch.Tensor]) -> list[tor
         views = [buffer.as_strided(each.shape, each.stride(), each.storage_offset() - start) for each in family]
         for view, copy in zip(views, copies, strict=True):
             view.copy_(copy)
-        if all(torch.equal(_bytes(view), _bytes(copy)) for view, copy in zip(views, copies, strict=True)):
+        if all(torch.equal(as_bytes(view), as_bytes(copy)) for view, copy in zip(views, copies, strict=True)):
             return views
     return copies
 
@@ -45,7 +47,3 @@ def _sharing(family: list[torch.Tensor], copies: list[torch.Tensor]) -> list[tor
 def _end(tensor: torch.Tensor) -> int:
     reach = sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset()) + reach + 1
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)

@@ -44,6 +44,11 @@ def reserve_port(address: str) -> socket.socket:
     return holder
 
 
+def free_port() -> int:
+    with reserve_port(LOOPBACK) as holder:
+        return int(holder.getsockname()[1])
+
+
 def gloo_interface(address: str) -> str | None:
     """The interface with this address, if gloo left to itself would listen where no other host can connect.
 

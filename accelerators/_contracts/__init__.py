@@ -1,0 +1,29 @@
+"""What every device must do, as code. `accelerators check` and the conformance kit both run it.
+
+A contract is named here and found by its path, because its module imports torch, which must wait for the meeting.
+"""
+
+_HERE = __name__
+
+CONTRACTS = {
+    "process group": f"{_HERE}.job:process_group",
+    "placement": f"{_HERE}.job:placement",
+    "dtypes": f"{_HERE}.data:dtypes",
+    "containers": f"{_HERE}.data:containers",
+    "all_reduce": f"{_HERE}.collectives:all_reduce",
+    "all_gather": f"{_HERE}.collectives:all_gather",
+    "broadcast": f"{_HERE}.collectives:broadcast",
+    "objects": f"{_HERE}.collectives:objects",
+    "barrier": f"{_HERE}.job:barrier",
+    "training": f"{_HERE}.training:training",
+    "autocast": f"{_HERE}.training:autocast",
+    "random state": f"{_HERE}.randomness:random_state",
+    "recompute": f"{_HERE}.randomness:recompute",
+    "checkpoint": f"{_HERE}.data:checkpoint",
+    "memory": f"{_HERE}.job:memory",
+    "compile": f"{_HERE}.training:compilation",
+    "speed": f"{_HERE}.job:speed",
+}
+# torch.compile can need a C++ compiler and minutes, which no machine should fail its acceptance for.
+ACCEPTANCE = [name for name in CONTRACTS if name != "compile"]
+CONFORMANCE = [name for name in CONTRACTS if name != "speed"]

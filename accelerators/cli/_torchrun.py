@@ -1,0 +1,115 @@
+"""Driving torchrun in this process."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+
+from accelerators._ranks import get_ranks
+from accelerators._text import describe
+from accelerators.distributed.network import LOOPBACK, free_port
+from accelerators.errors import DeviceUnavailableError, LauncherError
+
+_OURS_TO_FILL = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port")
+_TORCHRUN_PORT = 29500
+
+
+def parser() -> argparse.ArgumentParser:
+    """torchrun's, but leaving None where neither an option nor its PET_ variable is given."""
+    found: argparse.ArgumentParser = _torchrun().get_args_parser()
+    found.set_defaults(**{name: None for name in _OURS_TO_FILL if f"PET_{name.upper()}" not in os.environ})
+    return found
+
+
+def fill_in_nodes(arguments: argparse.Namespace) -> None:
+    """Under another launcher, each of its tasks is a node. Raises ValueError for options that cannot be used."""
+    outer = get_ranks()
+    if arguments.nnodes is None and (outer.local_world_size or 1) > 1:
+        raise LauncherError(
+            f"{outer.launcher} started {outer.local_world_size} tasks on this node, and each would start ranks of its "
+            "own. Start one task per node, or start the script itself without `accelerators run`."
+        )
+    arguments.nnodes = arguments.nnodes or str(outer.world_size)
+    if not all(part.strip().isdecimal() and int(part) for part in arguments.nnodes.split(":", 1)):
+        raise ValueError(f"argument --nnodes: {arguments.nnodes!r} is neither a count nor MIN:MAX")
+    alone = arguments.nnodes.split(":")[-1].strip() == "1"
+    if arguments.node_rank is None:
+        arguments.node_rank = 0 if alone else outer.rank
+    static = not (arguments.standalone or arguments.rdzv_endpoint) and arguments.rdzv_backend == "static"
+    if arguments.node_rank < 0 or (static and arguments.node_rank >= fewest_nodes(arguments)):
+        raise ValueError(f"the node rank is {arguments.node_rank}, but --nnodes is {arguments.nnodes}")
+    address = outer.master_addr if outer.world_size > 1 else os.environ.get("MASTER_ADDR", "").strip()
+    arguments.master_addr = arguments.master_addr or (LOOPBACK if alone else address)
+    if static and not arguments.master_addr:
+        raise LauncherError(f"This job spans {arguments.nnodes} nodes. Set MASTER_ADDR to the address of the first.")
+    if arguments.master_port is None:
+        # A fixed default would make two jobs on one machine collide.
+        chosen = outer.master_port if not alone or "MASTER_PORT" in os.environ else None
+        arguments.master_port = chosen or (free_port() if alone else _TORCHRUN_PORT)
+
+
+def fewest_nodes(arguments: argparse.Namespace) -> int:
+    return int(arguments.nnodes.partition(":")[0])
+
+
+def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, str]) -> int:
+    """The exit status of the first rank that failed, as a shell would give it."""
+    torchrun = _torchrun()
+    from torch.distributed import DistError
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    arguments.nproc_per_node = str(count)
+    # A launcher that was forced for this process must not hide torchrun from the ranks.
+    forced = {"ACCELERATORS_LAUNCHER": "torchrun"} if "ACCELERATORS_LAUNCHER" in os.environ else {}
+    with ExitStack() as stack:
+        stack.enter_context(_setting({**forced, **variables}))
+        if not arguments.log_dir and arguments.redirects == arguments.tee == "0":
+            # torchrun would make a folder of its own, and leave it behind.
+            arguments.log_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="accelerators-run-"))
+        try:
+            torchrun.run(arguments)
+        except ChildFailedError as error:
+            rank, failure = error.get_first_failure()
+            status: int = failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
+            ending = (
+                f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with status {status}"
+            )
+            print(f"accelerators: rank {rank} {ending}", file=sys.stderr)
+            return status
+        except SignalException as error:
+            return 128 + int(error.sigval)
+        except (DistError, RendezvousError, OSError, ValueError) as error:
+            raise LauncherError(
+                f"torchrun could not start the job: {describe(error).splitlines()[0]}. Check its options, the master "
+                f"address and that port {arguments.master_port} is free."
+            ) from error
+    return 0
+
+
+def _torchrun() -> ModuleType:
+    # The launcher needs no device, and the ranks would inherit whatever a vendor's import writes.
+    with _setting({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}):
+        try:
+            from torch.distributed import run
+        except Exception as error:
+            raise DeviceUnavailableError(f"torch cannot be imported ({describe(error)}). Reinstall it.") from error
+    return run
+
+
+@contextmanager
+def _setting(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
