@@ -65,12 +65,15 @@ class _Guarded(Launcher):
         except (Exception, SystemExit) as error:
             raise LauncherError(self._failure("ranks", error)) from error
         port = number(host, "MASTER_PORT")
-        return dataclasses.replace(
-            ranks,
-            master_addr=text(host, "MASTER_ADDR") or ranks.master_addr,
-            master_port=ranks.master_port if port is None else port,
-            launcher=self.name,
-        )
+        try:
+            return dataclasses.replace(
+                ranks,
+                master_addr=text(host, "MASTER_ADDR") or ranks.master_addr,
+                master_port=ranks.master_port if port is None else port,
+                launcher=self.name,
+            )
+        except LauncherError as error:
+            raise LauncherError(f"{error} Correct {quote(host, 'MASTER_PORT')}.") from None
 
     def job_id(self, host: Host) -> str | None:
         try:

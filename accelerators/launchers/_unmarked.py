@@ -17,12 +17,14 @@ class UnmarkedLauncher(Launcher):
         """The world size, if the variables also single out this process."""
 
     def runs_inside(self, host: Host, other: Launcher) -> bool:
-        """Whether it started several ranks in each of the other's tasks. All ranks come to the same answer."""
+        """Whether it started its ranks inside the other's tasks. All ranks come to the same answer."""
+        size = self.claimed_size(host) or 0
         try:
-            size = self.claimed_size(host) or 0
+            outer_size = other.ranks(host).world_size
         except LauncherError:
-            return False
-        try:
-            return size > other.ranks(host).world_size
-        except LauncherError:
-            return size > 1
+            outer_size = 1
+        return size > outer_size or (1 < size < outer_size and self.starts_small_jobs(host))
+
+    def starts_small_jobs(self, host: Host) -> bool:
+        """Whether a world smaller than the other launcher's is a job of its own, as in a sweep, and no leftover."""
+        return False

@@ -84,6 +84,8 @@ def read_ranks(
         raise refusal(f"The {launcher} launcher needs {' and '.join(missing)}, which this process lacks.{found}")
     if fields["world_size"] in (1, fields.get("local_world_size")):
         address = None
+        if fields.get("node_rank"):
+            raise refusal(f"All ranks are on one node, yet it is not node 0: {quote(host, *names)}.")
     users_port = number(host, "MASTER_PORT")
     try:
         return Ranks(

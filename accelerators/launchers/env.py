@@ -24,7 +24,12 @@ class Env(UnmarkedLauncher):
 
     def runs_inside(self, host: Host, other: Launcher) -> bool:
         # A Ray worker inherits the variables of whatever started its node, and those say nothing about its job.
-        return is_set(host, "RAY_RAYLET_PID", "RANK", "WORLD_SIZE") or super().runs_inside(host, other)
+        marked = is_set(host, "RAY_RAYLET_PID") or is_set(host, "CROSS_RANK", "LOCAL_SIZE")  # The latter is DeepSpeed.
+        return (marked and is_set(host, "RANK", "WORLD_SIZE")) or super().runs_inside(host, other)
+
+    def starts_small_jobs(self, host: Host) -> bool:
+        # A pod or a job script describes nodes, and so has no local rank.
+        return is_set(host, "LOCAL_RANK")
 
     def ranks(self, host: Host) -> Ranks:
         alone = text(host, "WORLD_SIZE") == "1" and not is_set(host, "RANK")

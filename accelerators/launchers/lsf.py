@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from accelerators.host import Host
-from accelerators.launchers._variables import derived_port, hosts_in, is_set, read_ranks, text
+from accelerators.launchers._variables import derived_port, hosts_in, is_set, number, read_ranks, text
 from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
@@ -20,6 +20,8 @@ class LSF(Launcher):
         nodes = list(dict.fromkeys(hosts_in(host, "LSB_DJOB_RANKFILE")[1:]))
         short_names = [node.partition(".")[0] for node in nodes]
         here = (host.read("/proc/sys/kernel/hostname") or "").strip().partition(".")[0]
+        # The file lists the job's nodes, of which a launch may use just one.
+        spans_nodes = number(host, "JSM_NAMESPACE_SIZE") not in (1, number(host, "JSM_NAMESPACE_LOCAL_SIZE"))
         return read_ranks(
             host,
             self.name,
@@ -27,7 +29,7 @@ class LSF(Launcher):
             world_size="JSM_NAMESPACE_SIZE",
             local_rank="JSM_NAMESPACE_LOCAL_RANK",
             local_world_size="JSM_NAMESPACE_LOCAL_SIZE",
-            node_rank=short_names.index(here) if here in short_names else None,
+            node_rank=short_names.index(here) if spans_nodes and here in short_names else None,
             address=nodes[0] if nodes else None,
             port=derived_port(self.job_id(host)),
         )
