@@ -40,6 +40,9 @@ def survey(host: Host, bus: Bus) -> Survey | None:
         return unreachable
     if not has_rocm:
         return _survey.wrong_torch(host, "AMD", "ROCm")
+    if masks(host) == [_ROCR, HIP_MASK] and host.env[HIP_MASK].count(",") > host.env[_ROCR].count(","):
+        reason = f"{HIP_MASK} lists more GPUs than {_ROCR}, which torch refuses"
+        return _survey.unusable(Status.broken, reason, "Set only one of the two")
 
     granted = [node for node in nodes if host.accessible(_render_node(node))]
     gpus = _survey.uncounted() if wsl else [_describe(index, node) for index, node in enumerate(granted)]

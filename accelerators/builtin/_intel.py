@@ -17,7 +17,7 @@ _SELECTOR = "ONEAPI_DEVICE_SELECTOR"
 _VENDOR = "0x8086"
 _INTEGRATED = "integrated graphics"
 # By the start of the PCI device id. Only these are a reason to warn beside another build of torch.
-_FAMILIES = {"0x56": ARC_A, "0xe2": "Arc B-series", "0x0b": "Data Center GPU Max"}
+_FAMILIES = {("0x56",): ARC_A, ("0xe2",): "Arc B-series", ("0x0bd", "0x0b6"): "Data Center GPU Max"}
 _TWO_TILES = ("0x0bd4", "0x0bd5", "0x0bd6", "0x0bd7", "0x0b69")
 
 
@@ -26,7 +26,7 @@ def survey(host: Host, bus: Bus) -> Survey | None:
     cards = [card for card in bus.cards(_VENDOR) if card.kind.startswith("0x03")]
     has_xpu = "xpu" in host.torch_build
     windows = has_xpu and not cards and (host.platform == "win32" or host.exists(_survey.WSL_NODE))
-    if not (windows or any(has_xpu or card.device[:4] in _FAMILIES for card in cards)):
+    if not (windows or any(has_xpu or _known_family(card) for card in cards)):
         return None
     mask = host.env.get(MASK, "").strip()
     if mask and _survey.hides_on_purpose(mask):
@@ -85,8 +85,12 @@ def _selected(selector: str, gpus: list[GPU]) -> list[GPU]:
     return [gpu._replace(unique_id=None) for gpu in gpus] if re.search(r"[0-9.!]", selector) else gpus
 
 
+def _known_family(card: Card) -> str | None:
+    return next((family for starts, family in _FAMILIES.items() if card.device.startswith(starts)), None)
+
+
 def _family(card: Card) -> str:
-    return _FAMILIES.get(card.device[:4]) or (_INTEGRATED if ":00:" in card.address else f"Intel GPU {card.device}")
+    return _known_family(card) or (_INTEGRATED if ":00:" in card.address else f"Intel GPU {card.device}")
 
 
 def _tiles(card: Card) -> int:

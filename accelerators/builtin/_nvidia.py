@@ -111,8 +111,9 @@ def _describe(host: Host, minors: list[int]) -> list[GPU]:
         granted = {str(minor) for minor in minors if host.accessible(f"/dev/nvidia{minor}")}
         known = [card for card in listed if card.get("Device Minor") in granted]
         # A node can outlive its card. But where the list is a sandbox's, or incomplete, the nodes have the last word.
-        complete = known and all("Device Minor" in card for card in listed)
-        listed = known if complete else [{} for _ in granted]
+        if not known or not all("Device Minor" in card for card in listed):
+            return _from_nodes(sorted(granted, key=int))
+        listed = known
     cards = [card for card in listed if card.get("GPU Excluded") != "Yes"]
     # CUDA puts the fastest first, so only among equals does an index follow the bus.
     in_bus_order = host.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card.get("Model") for card in cards}) == 1
@@ -123,6 +124,14 @@ def _describe(host: Host, minors: list[int]) -> list[GPU]:
         unique_id = (uuid or card.get("address")) if in_bus_order else None
         gpus.append(GPU(str(index), uuid, unique_id, card.get("Model")))
     return gpus
+
+
+def _from_nodes(minors: list[str]) -> list[GPU]:
+    """Which node an index stands for is unknown, but it is the same for all ranks that are granted the same nodes."""
+    nodes = f"/dev/nvidia{','.join(minors)}"
+    if len(minors) == 1:
+        return [GPU("0", unique_id=nodes)]
+    return [GPU(str(index), unique_id=f"{index} of {nodes}") for index in range(len(minors))]
 
 
 def _information(host: Host, address: str) -> dict[str, str]:
