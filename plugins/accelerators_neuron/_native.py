@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from accelerators import DTypePolicy, Placement, Ranks, RendezvousError, Status
+from accelerators import DTypePolicy, Memory, Placement, Ranks, RendezvousError, Status
 from accelerators_neuron._device import FLOATS, NeuronDevice
 from accelerators_neuron._hardware import unusable
 
@@ -64,7 +65,16 @@ class NativeNeuron(NeuronDevice):
     def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
         if not self._had_group:
             self._require_idle_runtime()
-        super().start_backend(store, ranks, timeout)
+        try:
+            super().start_backend(store, ranks, timeout)
+        except RuntimeError as error:
+            if "idx < num_devices" not in str(error):
+                raise
+            # The first seed fixes the number of generators at the number of cores that are visible then.
+            raise RendezvousError(
+                f"torch-neuronx has no random generator for neuron:{ranks.local_rank}, because torch was seeded while "
+                "this process saw only its own core. Seed after device.init_process_group(), not before."
+            ) from error
         self._had_group = True
 
     def bind_thread(self, placement: Placement) -> None:
@@ -77,35 +87,29 @@ class NativeNeuron(NeuronDevice):
             self._had_group = True
         super().bind_thread(placement)
 
-    def set_generator_state(self, state: Any) -> None:
-        import torch
+    def get_generator_state(self) -> torch.Tensor:
+        from accelerators_neuron import _generators
 
-        cpu_state = torch.get_rng_state()
-        _neuron().set_rng_state(state)  # This also reseeds the CPU's generator.
-        torch.set_rng_state(cpu_state)
+        return _generators.save()
+
+    def set_generator_state(self, state: torch.Tensor) -> None:
+        from accelerators_neuron import _generators
+
+        _generators.load(state, self.torch_device)
 
     def recompute(self, function: Callable[..., T], *args: Any) -> T:
         import torch
-        from torch.utils.checkpoint import checkpoint
 
         if torch.compiler.is_compiling():
             return super().recompute(function, *args)
         self.activate()
-        # torch restores the device's generator after the CPU's, which here would reseed the latter in each backward.
-        first: list[tuple[torch.Tensor, Any]] = []
+        from accelerators_neuron import _generators
 
-        def with_first_draws(*args: Any) -> T:
-            current = (torch.get_rng_state(), self.get_generator_state())
-            if not first:
-                first.append(current)
-                return function(*args)
-            self._set_generators(*first[0])
-            try:
-                return function(*args)
-            finally:
-                self._set_generators(*current)
+        return _generators.recompute(function, args)
 
-        return cast(T, checkpoint(with_first_draws, *args, use_reentrant=False, preserve_rng_state=False))
+    def memory(self) -> Memory:
+        memory = super().memory()
+        return dataclasses.replace(memory, total=memory.total or None)  # The vendor gives 0 when its query fails.
 
     def compile(self, module: T, **options: Any) -> T:
         return super().compile(module, **{"backend": "neuron", "dynamic": False, **options})
@@ -122,12 +126,6 @@ class NativeNeuron(NeuronDevice):
     def _place_on_stack(self, ranks: Ranks) -> tuple[str, dict[str, str]]:
         # The index is the local rank whatever the core, although the process sees only that one.
         return f"neuron:{ranks.local_rank}", ranks.to_env()
-
-    def _set_generators(self, cpu_state: torch.Tensor, device_state: Any) -> None:
-        import torch
-
-        self.set_generator_state(device_state)
-        torch.set_rng_state(cpu_state)
 
     def _require_idle_runtime(self) -> None:
         if _neuron().is_initialized():

@@ -2,18 +2,18 @@
 
 import pytest
 
-from support.neuron import VISIBLE, run_simulated
+from support.neuron import VISIBLE, run_simulated, start_simulated
 
 RECOMPUTE = """
     def disturbance(recompute, device):
         '''Whether checkpointing changes a dropout's gradient, and whether it changes the CPU's next number.'''
         results = []
         for call in (lambda function, value: function(value), recompute):
-            torch.manual_seed(0)
-            value = torch.ones(64, device=device, requires_grad=True)
+            torch.manual_seed(1)
+            value = torch.rand(64, device=device).requires_grad_()
             call(lambda x: torch.dropout(x, 0.5, True) * torch.rand(64).to(device), value).sum().backward()
             results.append((value.grad.tolist(), torch.rand(1).item()))
-        return [plain != recomputed for plain, recomputed in zip(*results)]
+        return {name: plain != again for name, plain, again in zip(("gradient", "cpu"), *results)}
 """
 
 
@@ -30,7 +30,12 @@ def plain():
     dist.all_reduce(total)
     zero = torch.tensor([-0.0], device="neuron")
     dist.broadcast(zero, 0)
+    torch.manual_seed(0)
+    torch.rand(1, device="neuron")
+    state, draw = torch.neuron.get_rng_state(), torch.rand(4, device="neuron").tolist()
+    torch.neuron.set_rng_state(state)
     report(
+        redrawn=draw == torch.rand(4, device="neuron").tolist(),
         loaded=loaded, core=os.environ["NEURON_RT_VISIBLE_CORES"], device=total.device, total=total.item(),
         zero=str(zero.item()), wide=torch.tensor([2**40 + 6]).to("neuron").sum().item(),
         host=attempt(dist.all_reduce, torch.ones(1)), empty=attempt(dist.all_reduce, torch.ones(0, device="neuron")),
@@ -52,7 +57,10 @@ def test_importing_torch_loads_the_stack_and_the_group_picks_the_core(plain):
 def test_plain_torch_gets_wrong_numbers(plain):
     for each in plain:
         assert (each["total"], each["zero"], each["wide"]) == (2**24, "0.0", 6)
-        assert each["disturbed"] == [True, True]
+
+
+def test_plain_torch_cannot_replay_random_numbers(plain):
+    assert [(each["redrawn"], each["disturbed"]["gradient"]) for each in plain] == [(False, True)] * 2
 
 
 def test_the_backend_refuses_host_tensors_and_empty_ones(plain):
@@ -65,16 +73,51 @@ def test_a_tensor_before_the_group_takes_every_core_and_the_error_says_why():
     from accelerators import get_device
 
     early = attempt(torch.ones, 1, device="neuron")
+    os.environ["NEURON_RT_VISIBLE_CORES"] = os.environ["RANK"]  # Too late for the rank that started the runtime.
+    cores = torch.neuron.is_initialized() and torch.neuron.device_count()
     ours = attempt(get_device().init_process_group)
     vendors = torch.neuron.is_initialized() and attempt(
         torch.distributed.init_process_group, "neuron", store=torch.distributed.HashStore(), rank=0, world_size=1
     )
-    report(early=early, ours=ours, vendors=vendors)
+    report(early=early, cores=cores, ours=ours, vendors=vendors)
     """
     loser, winner = sorted(run_simulated("trn2-native", script, {}, {}), key=lambda each: bool(each["vendors"]))
     assert "NeuronCore(s) not available" in loser["early"]
+    assert winner["cores"] == 64
     assert "should not be initialized before" in winner["vendors"]
     assert all("before the first neuron tensor" in each["ours"] for each in (loser, winner))
+
+
+def test_a_seed_before_the_group_breaks_a_rank_that_was_given_one_core_and_the_error_says_why():
+    script = """
+    import torch
+    from accelerators import get_device
+
+    torch.manual_seed(0)
+    report(error=attempt(get_device().init_process_group))
+    """
+    first, second = start_simulated("trn2-native", script, {VISIBLE: 0}, {VISIBLE: 1})
+    try:
+        assert "Seed after device.init_process_group()" in second.wait().json()["error"]
+    finally:
+        first.kill()  # It waits in the vendor's barrier, until its launcher ends it.
+
+
+def test_two_ranks_on_one_core_are_refused_before_either_takes_it():
+    script = """
+    import torch
+    from accelerators import get_device
+
+    ours = attempt(get_device().init_process_group)
+    idle = not torch.neuron.is_initialized()
+    torch.distributed.init_process_group("gloo")
+    plain = attempt(torch.neuron.init)
+    torch.distributed.barrier()
+    report(ours=ours, idle=idle, plain=plain or "")
+    """
+    results = run_simulated("trn2-native", script, {VISIBLE: 3}, {VISIBLE: 3})
+    assert all(each["idle"] and "PlacementError" in each["ours"] and "NeuronCore 3" in each["ours"] for each in results)
+    assert sorted("not available" in each["plain"] for each in results) == [False, True]
 
 
 @pytest.fixture(scope="module")
@@ -116,8 +159,8 @@ def test_ranks_keep_their_cores_and_sum_exactly_in_one_group_after_another(ours)
         assert (each["total"], each["again"]) == (2**24 + 1, 2)
 
 
-def test_restoring_the_devices_generator_leaves_the_cpus_alone(ours):
-    assert all(each["redrawn"] and each["disturbed"] == [False, False] for each in ours)
+def test_random_numbers_replay_on_the_chip_and_on_the_cpu(ours):
+    assert all(each["redrawn"] and each["disturbed"] == {"gradient": False, "cpu": False} for each in ours)
 
 
 def test_memory_is_that_of_one_logical_core(ours):
@@ -138,11 +181,15 @@ def test_a_world_of_one_may_use_the_device_before_its_group():
         total = group.all_reduce(value).tolist()
     with mock.patch("torch.compile") as compile:
         device.compile(abs, fullgraph=True)
-    report(total=total, core=os.environ["NEURON_RT_VISIBLE_CORES"], options=compile.call_args.kwargs)
+    with mock.patch("torch_neuronx.python_ops.nki_kernels.rng_state._has_nki_rng", False):  # As on older chips.
+        state = device.get_rng_state()
+        device.set_rng_state(state)
+    core, options = os.environ["NEURON_RT_VISIBLE_CORES"], compile.call_args.kwargs
+    report(total=total, core=core, options=options, state_bytes=len(state["generator"]))
     """
     (result,) = run_simulated("trn2-native", script, {VISIBLE: "12-15", "TORCH_DEVICE_BACKEND_AUTOLOAD": 0})
     options = {"backend": "neuron", "dynamic": False, "fullgraph": True}
-    assert result == {"total": [1, 1], "core": "12", "options": options}
+    assert result == {"total": [1, 1], "core": "12", "options": options, "state_bytes": 16}
 
 
 def test_a_world_of_one_that_started_the_runtime_itself_works_but_cannot_form_a_group():

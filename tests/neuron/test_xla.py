@@ -32,7 +32,8 @@ def test_placement_equals_torch_xlas_own_mapping():
         return dict(os.environ)
 
     cases = json.loads(os.environ["CASES"])
-    report(mapped=[mapping(env) for env in cases], one_id=attempt(mapping, cases[-1] | {"NEURON_RT_VISIBLE_CORES": "3"}))
+    one_id = attempt(mapping, cases[-1] | {"NEURON_RT_VISIBLE_CORES": "3"})
+    report(mapped=[mapping(env) for env in cases], one_id=one_id)
     """
     envs = [torchrun_env(ranks) | {VISIBLE: visible} for ranks, visible in cases]
     (result,) = run_simulated("trn1-xla", script, {"CASES": json.dumps(envs)})
@@ -54,12 +55,12 @@ def test_plain_torch_xla_gets_wrong_numbers_under_torchrun():
         dist.barrier()  # The other rank never calls it.
     report(
         core=os.environ["NEURON_RT_VISIBLE_CORES"], total=total.item(), wide=torch.tensor(2**40 + 6).to("xla").item(),
-        mean=attempt(dist.all_reduce, total.float(), dist.ReduceOp.AVG),
+        cast=total.float().item(), mean=attempt(dist.all_reduce, total.float(), dist.ReduceOp.AVG),
     )
     """
     results = run_simulated("trn1-xla", script, *[TORCHRUN | {VISIBLE: "8-9", ROOT: f"127.0.0.1:{free_port()}"}] * 2)
     assert [(each["core"], each["total"], each["wide"]) for each in results] == [("8", 2**24, 6), ("9", 2**24, 6)]
-    assert all(each["mean"].startswith("ValueError") for each in results)
+    assert all(each["cast"] == 2**24 and each["mean"].startswith("ValueError") for each in results)
 
 
 def test_outside_torchrun_the_first_rank_takes_every_core_and_the_error_says_why():
@@ -67,10 +68,13 @@ def test_outside_torchrun_the_first_rank_takes_every_core_and_the_error_says_why
     import torch, torch_xla
     from accelerators import get_device
 
-    report(early=attempt(torch_xla.device_count), ours=attempt(get_device().init_process_group))
+    early = attempt(torch_xla.device_count)
+    os.environ["NEURON_RT_VISIBLE_CORES"] = os.environ["RANK"]  # Too late for the rank that started the runtime.
+    late = early == 32 and torch_xla.device_count()
+    report(early=early, late=late, ours=attempt(get_device().init_process_group))
     """
     winner, loser = sorted(run_simulated("trn1-xla", script, {}, {}), key=lambda each: str(each["early"]))
-    assert winner["early"] == 32
+    assert winner["early"] == winner["late"] == 32
     assert "NeuronCore(s) not available" in loser["early"]
     assert "before anything makes an XLA tensor" in winner["ours"]
 

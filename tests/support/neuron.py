@@ -38,9 +38,9 @@ def neuron(*args, **options):
     return next(device for device in list_devices(host=machine(*args, **options)) if device.name == "neuron")
 
 
-def job(rank, size, per_node=None):
+def job(rank, size, per_node=None, address="10.0.0.1"):
     per_node = per_node or size
-    return Ranks(rank, size, rank % per_node, per_node, rank // per_node, "10.0.0.1", 29500, "slurm")
+    return Ranks(rank, size, rank % per_node, per_node, rank // per_node, address, 29500, "slurm")
 
 
 def torchrun_env(ranks):
@@ -62,10 +62,14 @@ def report(**facts):
 """
 
 
-def run_simulated(preset, script, *envs):
-    """Run a script once for each set of variables, as the ranks of one job, and return what each reported."""
+def start_simulated(preset, script, *envs):
+    """Start a script once for each set of variables, as the ranks of one job."""
     port, command = free_port(), python(PRELUDE + textwrap.dedent(script))
     identities = [rank_env(rank, len(envs), port) if len(envs) > 1 else {} for rank in range(len(envs))]
     simulated = {"ACCELERATORS_SIMULATE": preset}
-    ranks = [Process(command, simulated | identity | env) for identity, env in zip(identities, envs, strict=True)]
-    return [finished.json() for finished in wait_all(ranks)]
+    return [Process(command, simulated | identity | env) for identity, env in zip(identities, envs, strict=True)]
+
+
+def run_simulated(preset, script, *envs):
+    """What each rank of such a job reported."""
+    return [finished.json() for finished in wait_all(start_simulated(preset, script, *envs))]

@@ -34,6 +34,7 @@ PRESETS = [
         modules={
             "torch_neuronx": f"{__name__}.native._torch_neuronx",
             "torch_neuronx.neuron": f"{__name__}.native._neuron",
+            "torch_neuronx.python_ops.nki_kernels.rng_state": f"{__name__}.native._rng_state",
         },
         autoload="torch_neuronx:_autoload",
         requires={"torch": "2.11"},

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import struct as _struct
 import types as _types
 import typing as _typing
-import zlib as _zlib
 
 import torch as _torch
 
 from accelerators_neuron.simulation.native._runtime import runtime as _runtime
 
 _device = _runtime.device
-_last_seed_state: int | None = None
+_philox = (0, 0)  # A seed and an offset, which the operators on the chip neither read nor advance.
+_last_seed_state: tuple[int, int] | None = None
 
 
 def init() -> None:
@@ -88,23 +89,34 @@ def reset_peak_memory_stats(device: _typing.Any = None) -> None:
 
 
 def manual_seed(seed: int) -> None:
-    _device.manual_seed(int(seed))
+    global _philox
+    _runtime.count_generators()
+    _philox = (int(seed) % 2**64, 0)
+    _set_device_rng_seed(int(seed))
 
 
 manual_seed_all = manual_seed
 
 
+def _set_device_rng_seed(seed: int) -> None:
+    """The vendor leaves this to `_lazy_init` until the runtime runs, which comes to the same."""
+    _device.manual_seed(seed & 0xFFFFFFFF)
+
+
 def get_rng_state(device: _typing.Any = None) -> _torch.Tensor:
-    return _device.get_rng_state()
+    return _torch.tensor(list(_struct.pack("QQ", *_philox)), dtype=_torch.uint8, device="cpu")
 
 
 def set_rng_state(state: _torch.Tensor, device: _typing.Any = None) -> None:
-    """As there, each state that differs from the last one also reseeds the CPU's generator."""
-    global _last_seed_state
-    _device.set_rng_state(state)
-    if (seed := _zlib.crc32(bytes(state.tolist()))) != _last_seed_state:
-        _last_seed_state = seed
-        _torch.default_generator.manual_seed(seed)
+    """As there, each state that differs from the last one reseeds the generators of the CPU and of the chip."""
+    global _philox, _last_seed_state
+    if state.dtype != _torch.uint8 or state.numel() not in (8, 16):
+        raise RuntimeError("The RNG state must be a byte tensor of 8 or 16 elements")
+    seed, offset = _philox = _struct.unpack("QQ", bytes(state.tolist()).ljust(16, b"\0"))
+    if _philox != _last_seed_state:
+        _last_seed_state = _philox
+        _torch.default_generator.manual_seed(seed ^ offset)
+        _set_device_rng_seed(seed ^ offset)
 
 
 def _is_in_bad_fork() -> bool:

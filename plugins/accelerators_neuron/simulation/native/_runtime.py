@@ -18,6 +18,7 @@ class Runtime:
         self.first_index = 0
         self.local_world_size: int | None = None
         self._cores: int | None = None
+        self._generators: int | None = None
         self._owner: int | None = None
         # float64 is computed as float32 (README.md). By default int64 keeps its upper half in some operators, but not
         # in sums, indexing or collectives (torch_neuronx/int64_policy.py); here it never does.
@@ -35,6 +36,11 @@ class Runtime:
     def core_count(self) -> int:
         return self._cores or _nrt.visible_count(TRN2, os.environ)
 
+    def count_generators(self) -> int:
+        """`initNeuronGenVector`: one for each device, counted at the first call and never again."""
+        self._generators = self._generators or self.local_world_size or self.core_count()
+        return self._generators
+
     def indices(self) -> range:
         if self.in_bad_fork:  # torch_neuronx/__init__.py, _lazy_init
             raise RuntimeError("Cannot re-initialize Neuron runtime in forked subprocess")
@@ -42,6 +48,9 @@ class Runtime:
 
     def _start(self) -> None:
         self._cores, self._owner = _nrt.take_cores(TRN2, os.environ), os.getpid()
+        # `_lazy_init` in torch_neuronx/__init__.py ends by asking for the current device's generator.
+        if self.first_index >= self.count_generators():
+            raise RuntimeError("Expected idx >= 0 && idx < num_devices to be true, but got false.")
 
 
 runtime = Runtime()

@@ -1,0 +1,77 @@
+"""The native stack's random state.
+
+`torch.neuron.get_rng_state()` holds only a seed and an offset that are kept on the host. Dropout and the other random
+operators draw from a generator on the chip, which it leaves out, and setting it reseeds both that one and the CPU's.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+T = TypeVar("T")
+
+_CHIP_MODULE = "torch_neuronx.python_ops.nki_kernels.rng_state"
+_PHILOX_BYTES = 16
+
+
+class _State(NamedTuple):
+    cpu: torch.Tensor
+    philox: torch.Tensor
+    chip: torch.Tensor | None
+    """int32 words, left on the device so that taking them does not wait for it."""
+
+
+def save() -> torch.Tensor:
+    state = _capture()
+    return state.philox if state.chip is None else torch.cat([state.philox, state.chip.cpu().view(torch.uint8)])
+
+
+def load(saved: torch.Tensor, device: torch.device) -> None:
+    philox, chip = saved[:_PHILOX_BYTES].clone(), saved[_PHILOX_BYTES:].clone()
+    _restore(_State(torch.get_rng_state(), philox, chip.view(torch.int32).to(device) if len(chip) else None))
+
+
+def recompute(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    """With torch's own replay, the backward pass would get other dropout masks than the forward pass had."""
+    first: list[_State] = []
+
+    def with_first_draws(*args: Any) -> T:
+        current = _capture()
+        if not first:
+            first.append(current)
+            return function(*args)
+        _restore(first[0])
+        try:
+            return function(*args)
+        finally:
+            _restore(current)
+
+    return cast(T, checkpoint(with_first_draws, *args, use_reentrant=False, preserve_rng_state=False))
+
+
+def _capture() -> _State:
+    chip = _chip_generator()
+    words = chip.get_rng_state().view(torch.int32) if chip else None
+    return _State(torch.get_rng_state(), torch.get_device_module("neuron").get_rng_state(), words)
+
+
+def _restore(state: _State) -> None:
+    torch.get_device_module("neuron").set_rng_state(state.philox)
+    if state.chip is not None and (chip := _chip_generator()):
+        chip.set_rng_state(state.chip.unsqueeze(0))
+    torch.set_rng_state(state.cpu)
+
+
+def _chip_generator() -> ModuleType | None:
+    """None on the releases and chips on which random operators fall back to the CPU's generator."""
+    try:
+        module = importlib.import_module(_CHIP_MODULE)
+    except ModuleNotFoundError:
+        return None
+    return module if module._has_nki_rng else None
