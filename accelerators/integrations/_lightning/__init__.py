@@ -1,0 +1,1 @@
+"""What the adapters for Lightning's Trainer and for Fabric share."""

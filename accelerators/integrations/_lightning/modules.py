@@ -1,0 +1,50 @@
+"""Care for modules that Lightning takes only on the devices that it knows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch.nn import Module
+
+from accelerators import Group
+
+
+def is_replica(module: object) -> bool:
+    """Whether this is what `Device.data_parallel` returns."""
+    return hasattr(type(module), "no_sync") and isinstance(getattr(module, "module", None), Module)
+
+
+def copy_from_first_rank(module: Module, group: Group) -> None:
+    """What the data-parallel wrapper does for training, so that evaluation too sees one model."""
+    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+        if name not in ignored and not torch.nn.parameter.is_lazy(tensor):
+            tensor.data.copy_(group.broadcast(tensor.data))
+
+
+@contextmanager
+def keeping_ties(module: Module) -> Iterator[None]:
+    """Moving off some devices makes a new parameter for each use of a shared one."""
+    first_names: dict[int, str] = {}
+    ties = {
+        name: first_names.setdefault(id(parameter), name)
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+    }
+    yield
+    for name, first in ties.items():
+        if name != first:
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, module.get_parameter(first))
+
+
+def announce_backward(replica: Module, module: Module, loss: torch.Tensor) -> None:
+    """Pass a loss out through the wrapper, which averages only backward passes that start from its outputs."""
+    forward = module.forward
+    module.forward = lambda: loss
+    try:
+        replica()
+    finally:
+        module.forward = forward

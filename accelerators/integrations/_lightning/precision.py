@@ -1,0 +1,87 @@
+"""Lightning's `precision` argument on the device's own terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric import plugins as fabric_plugins
+from lightning.pytorch import plugins as trainer_plugins
+
+from accelerators import Device, DTypeError
+from accelerators.integrations._lightning.job import Job
+
+MIXED = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
+_TRUE = {"bf16-true": "bfloat16", "16-true": "float16", "64-true": "float64"}
+
+_MIXED_PLUGINS = (trainer_plugins.MixedPrecision, fabric_plugins.MixedPrecision)
+_PLAIN_STEPS = [each.optimizer_step for each in (*_MIXED_PLUGINS, trainer_plugins.Precision, fabric_plugins.Precision)]
+
+
+class TrainerMixedPrecision(trainer_plugins.MixedPrecision):
+    def __init__(self, precision: Any, device: Device) -> None:
+        _require_autocast(device, precision)
+        super().__init__(precision, device.device_type)
+        self._device = device
+
+    @contextmanager
+    def autocast_context_manager(self) -> Iterator[None]:  # type: ignore[override]
+        with self._device.autocast(getattr(torch, MIXED[self.precision])):
+            # As in Lightning: the context spans the whole step, where a cached weight could be stale or detached.
+            torch.set_autocast_cache_enabled(False)
+            yield
+
+
+class FabricMixedPrecision(fabric_plugins.MixedPrecision):
+    def __init__(self, precision: Any, device: Device) -> None:
+        _require_autocast(device, precision)
+        super().__init__(precision, device.device_type)
+        self._device = device
+
+    def forward_context(self) -> AbstractContextManager[None]:
+        return self._device.autocast(getattr(torch, MIXED[self.precision]))
+
+
+def check_precision(job: Job, plugin: fabric_plugins.Precision) -> None:
+    """Refuse a plugin under which the device would compute in another precision than the one named."""
+    device, policy = job.device, job.device.dtypes
+    if isinstance(plugin, _MIXED_PLUGINS):
+        _require_autocast(device, plugin.precision)
+        if plugin.device.partition(":")[0] != device.device_type:
+            raise DTypeError(
+                f"The precision plugin autocasts on {plugin.device!r}, which does nothing on {device.name}. "
+                f"Give it device={device.device_type!r}, or pass precision={plugin.precision!r} in its place."
+            )
+    elif dtype := _TRUE.get(plugin.precision):
+        problem = f"precision={plugin.precision!r} needs {dtype}"
+        if stored := policy.narrowed.get(dtype) or policy.replaced.get(dtype):
+            raise DTypeError(f"{problem}, which {device.name} stores as {stored}. Use {_alternatives(device)}.")
+        if job.ranks.world_size > 1 and dtype not in policy.reducible:
+            raise DTypeError(
+                f"{problem} gradients, which {device.distributed_backend} cannot average. Use {_alternatives(device)}."
+            )
+
+
+def steps_plainly(plugin: fabric_plugins.Precision) -> bool:
+    """Whether the plugin's update is just `optimizer.step`, so that `Device.step` can stand in for it."""
+    return type(plugin).optimizer_step in _PLAIN_STEPS and getattr(plugin, "scaler", None) is None
+
+
+def _offered(device: Device) -> list[str]:
+    policy = device.dtypes
+    dtypes = {policy.autocast, *policy.autocast_alternatives} if policy.autocast else set()
+    return [name for name, dtype in MIXED.items() if dtype in dtypes]
+
+
+def _alternatives(device: Device) -> str:
+    return " or ".join(repr(name) for name in [*_offered(device), "32-true"])
+
+
+def _require_autocast(device: Device, precision: str) -> None:
+    if precision not in _offered(device):
+        raise DTypeError(
+            f"precision={precision!r} needs autocast to {MIXED[precision]}, which {device.name} lacks. "
+            f"Use {_alternatives(device)}."
+        )
