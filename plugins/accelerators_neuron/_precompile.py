@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from accelerators import AcceleratorError
+from accelerators_neuron._cores import VISIBLE
 from accelerators_neuron._flags import FLAGS, compiler_flags, compiler_option
 
 EXTRACT = "NEURON_EXTRACT_GRAPHS_ONLY"
 # AWS's neuron_parallel_compile sets the first. Ray sets all three.
 EXTRACTION_ENV = {EXTRACT: "1", "NEURON_PARALLEL_COMPILE": "1", "NEURON_FALL_BACK_TO_NULL_NEFF": "1"}
+_MEMORY_PER_COMPILER = 64 * 2**30  # What AWS's tool allows for each.
 
 
 def require_cache(env: Mapping[str, str]) -> None:
@@ -23,9 +27,11 @@ def require_cache(env: Mapping[str, str]) -> None:
 
 
 def compile_graphs(env: Mapping[str, str]) -> None:
+    require_cache(env)
     cache_dir = compiler_option(env, "--cache_dir")
     # AWS's tool empties one work folder per user, and with it the files of any other job that is compiling.
     with _environment_restored(), tempfile.TemporaryDirectory(prefix="neuron-precompile-") as work:
+        os.environ.pop(VISIBLE, None)  # Compiling needs no core, and in a rank the import would refuse a single one.
         try:
             parallel_compile = _import_compiler()
             # Without a folder, this reads NEURON_COMPILE_CACHE_URL and then takes the default, as the real run will.
@@ -48,8 +54,10 @@ def _import_compiler() -> Callable[..., Any]:
         module = importlib.import_module("torch_neuronx.parallel_compile.neuron_parallel_compile")
     except ModuleNotFoundError:
         module = importlib.import_module("libneuronxla.neuron_parallel_compile")  # Where Ray looks for it.
-    parallel_compile: Callable[..., Any] = module.parallel_compile
-    return parallel_compile
+        return cast(Callable[..., Any], module.parallel_compile)
+    # The function's own default of eight would exhaust the memory of a small instance.
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return functools.partial(module.parallel_compile, num_parallel=math.ceil(memory / _MEMORY_PER_COMPILER))
 
 
 @contextmanager
