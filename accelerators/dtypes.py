@@ -32,3 +32,5 @@ class DTypePolicy:
     """Copied bit for bit by `all_gather`. Leave out floats where it is built from a sum, which loses -0.0."""
     broadcastable: frozenset[str] = _NUMBERS | {"bool"}
     """Copied bit for bit by `broadcast` into zeroed buffers. The same caution holds."""
+    integer_casts: bool = True
+    """Whether the device converts every integer type to the others and to float32. If not, the host does."""

@@ -36,6 +36,7 @@ def with_switches(policy: DTypePolicy, env: Mapping[str, str]) -> DTypePolicy:
         reducible=policy.reducible.difference(narrowed),
         gatherable=policy.gatherable.difference(narrowed),
         broadcastable=policy.broadcastable.difference(narrowed),
+        integer_casts="int64" not in narrowed,  # With that switch, torch_xla 2.9 cannot lower a cast of int64.
     )
 
 

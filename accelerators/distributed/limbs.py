@@ -19,8 +19,8 @@ def split(values: torch.Tensor, bits: int, width: int, *, signed: bool = True) -
     rows = []
     # One small shift at a time: a device that stores int64 in 32 bits has no defined shift by more.
     for _ in range((bits - 1) // width):
-        rows.append(values & (2**width - 1))
-        values = values >> width
+        low, values = _cut(values, width)
+        rows.append(low)
         bits -= width
     return torch.stack([*rows, values if signed else values & (2**bits - 1)])
 
@@ -29,8 +29,9 @@ def carry(sums: torch.Tensor, width: int) -> list[torch.Tensor]:
     """The digits of the total, highest first, which is the only one that can be negative or wider than a limb."""
     digits, excess = [], sums[0]
     for row in range(1, len(sums)):
-        digits.append(excess & (2**width - 1))
-        excess = sums[row] + (excess >> width)
+        low, high = _cut(excess, width)
+        digits.append(low)
+        excess = sums[row] + high
     return [excess, *reversed(digits)]
 
 
@@ -61,3 +62,9 @@ def extreme(gathered: torch.Tensor, op: str, width: int) -> list[torch.Tensor]:
         behind = candidates < best
         digits.append(best * sign)
     return digits
+
+
+def _cut(values: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The low bits and the rest. torch_xla shifts by dividing, which rounds the other way unless nothing is left."""
+    low = values & (2**width - 1)
+    return low, (values - low) >> width

@@ -8,7 +8,7 @@ import torch
 
 from accelerators._tensors import dtype_name
 from accelerators.distributed import limbs
-from accelerators.distributed.reductions import PORTABLE_INTEGERS, integer_bits, is_native
+from accelerators.distributed.reductions import can_split, integer_bits
 from accelerators.distributed.wires import Wire
 from accelerators.dtypes import DTypePolicy
 
@@ -18,13 +18,13 @@ _MOST_GATHERED = 2**22
 
 
 def can_gather(policy: DTypePolicy, dtype: torch.dtype) -> bool:
-    return dtype_name(dtype) in policy.gatherable or _can_encode(policy, dtype)
+    return dtype_name(dtype) in policy.gatherable or can_split(policy, dtype)
 
 
 def can_broadcast(wire: Wire, tensor: torch.Tensor) -> bool:
     name, policy = dtype_name(tensor.dtype), wire.policy
     by_gather = name in policy.gatherable and tensor.numel() * wire.size <= _MOST_GATHERED
-    return name in policy.broadcastable or _can_encode(policy, tensor.dtype) or by_gather
+    return name in policy.broadcastable or can_split(policy, tensor.dtype) or by_gather
 
 
 def gather(wire: Wire, flat: torch.Tensor) -> torch.Tensor:
@@ -43,14 +43,9 @@ def broadcast(wire: Wire, flat: torch.Tensor, src: int) -> torch.Tensor:
 
     if dtype_name(flat.dtype) in wire.policy.broadcastable:
         return send(flat)
-    if _can_encode(wire.policy, flat.dtype):
+    if can_split(wire.policy, flat.dtype):
         return _send_limbs(flat, send)
     return wire.gather(flat)[src].clone()
-
-
-def _can_encode(policy: DTypePolicy, dtype: torch.dtype) -> bool:
-    """Floats are left out: on XLA, taking their bits is itself a trip to the host."""
-    return dtype in PORTABLE_INTEGERS and is_native(policy, "float32")
 
 
 def _send_limbs(flat: torch.Tensor, send: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

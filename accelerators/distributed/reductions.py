@@ -10,9 +10,10 @@ from accelerators.distributed.wires import Wire
 from accelerators.dtypes import DTypePolicy
 
 # Every device computes with these; rarer ones are left to the host.
-PORTABLE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_PORTABLE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _PORTABLE_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_EXACT_BITS = {"int64": 63, "int32": 31, "float32": 24}
+# int32 gives up one bit, because torch_xla shifts by 31 with a constant that it cannot hold.
+_EXACT_BITS = {"int64": 63, "int32": 30, "float32": 24}
 _SIGN_BIT = -(2**63)
 
 
@@ -25,7 +26,12 @@ def can_reduce(policy: DTypePolicy, dtype: torch.dtype) -> bool:
     """Whether a tensor can be reduced without leaving the device."""
     if dtype in _PORTABLE_FLOATS:
         return dtype_name(_float_carrier(policy, dtype, "sum")) in policy.reducible
-    return dtype in PORTABLE_INTEGERS and is_native(policy, "float32")
+    return can_split(policy, dtype)
+
+
+def can_split(policy: DTypePolicy, dtype: torch.dtype) -> bool:
+    """Whether the device can cut such values into limbs. Not floats: XLA takes their bits on the host."""
+    return dtype in _PORTABLE_INTEGERS and policy.integer_casts and is_native(policy, "float32")
 
 
 def outgrows_storage(policy: DTypePolicy, dtype: torch.dtype, op: str) -> bool:
