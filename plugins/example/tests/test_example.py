@@ -1,0 +1,5 @@
+from accelerators.testing import DeviceConformance
+
+
+class TestExample(DeviceConformance):
+    device_name = "example"
