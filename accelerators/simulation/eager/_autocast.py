@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -17,15 +17,17 @@ LOWER_PRECISION_OPS = (
 FLOAT32_OPS = ("softmax", "log_softmax", "layer_norm", "group_norm", "cross_entropy_loss", "nll_loss", "mse_loss")
 
 
-def install(device_type: str, lower_precision_ops: Iterable[str], float32_ops: Iterable[str]) -> None:
+def install(
+    device_type: str, lower_precision_ops: Iterable[str], float32_ops: Iterable[str], first_only: Collection[str]
+) -> None:
     dtypes = dict.fromkeys(float32_ops, torch.float32) | dict.fromkeys(lower_precision_ops)
     for name, dtype in dtypes.items():
         for overload in _internals.overloads(name):
-            kernel = functools.partial(_run, device_type, overload, dtype)
+            kernel = functools.partial(_run, device_type, overload, dtype, dtype is None and name in first_only)
             _internals.implement(overload, kernel, "AutocastPrivateUse1")
 
 
-def _run(device_type: str, name: str, dtype: torch.dtype | None, /, *args: Any, **kwargs: Any) -> Any:
+def _run(device_type: str, name: str, dtype: torch.dtype | None, first_only: bool, /, *args: Any, **kwargs: Any) -> Any:
     def cast(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [cast(item) for item in value]
@@ -38,4 +40,6 @@ def _run(device_type: str, name: str, dtype: torch.dtype | None, /, *args: Any, 
     with _internals.without_autocast("AutocastPrivateUse1"):
         if _internals.written_arguments(op):  # The result would land in a copy.
             return op(*args, **kwargs)
+        if first_only:
+            return op(cast(args[0]), *args[1:], **kwargs)
         return op(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})

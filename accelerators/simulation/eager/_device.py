@@ -46,6 +46,8 @@ class EagerDevice:
         """Whether copying an integer that narrowing would change to the device raises. Otherwise it wraps."""
         self.refused = refused
         """Dtypes that no tensor on the device can have."""
+        self.keeps_parameters = True
+        """Whether `Module.to` keeps each parameter's identity, and so its ties, as it does on a GPU."""
         self._on_first_use = on_first_use
         self._started = False
         self._lock = threading.RLock()
@@ -60,10 +62,12 @@ class EagerDevice:
         *,
         lower_precision_ops: Iterable[str] = _autocast.LOWER_PRECISION_OPS,
         float32_ops: Iterable[str] = _autocast.FLOAT32_OPS,
+        first_argument_ops: Collection[str] = (),
     ) -> None:
         """Create the device type, with `module` as `torch.<name>`. It gains those functions torch calls that it lacks.
 
         The lists name the operators that autocast casts. Unknown names are ignored, and the first list wins.
+        Those of its operators that are also in `first_argument_ops` have only that argument cast.
         """
         if taken := _internals.taken_device_type():
             raise PluginError(f"Cannot simulate {self.name}: torch takes one outside device type, and has {taken}.")
@@ -72,7 +76,7 @@ class EagerDevice:
         _internals.create_device_type(self.name, module)
         _kernels.install(self)
         _cells.install()
-        _autocast.install(self.name, lower_precision_ops, float32_ops)
+        _autocast.install(self.name, lower_precision_ops, float32_ops, first_argument_ops)
 
     def add_compile_backend(self, name: str, on_compile: Callable[[], None] = lambda: None) -> None:
         """Give `torch.compile` a backend that calls `on_compile` for each traced graph, and runs the graph as it is."""

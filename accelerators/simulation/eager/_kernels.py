@@ -34,10 +34,7 @@ def install(device: EagerDevice) -> None:
         "set_": lambda device, tensor: tensor.set_(tensor.new_empty(0)),
         "view.dtype": _view_as_dtype,
         "record_stream": lambda device, tensor, stream: None,
-        # Lets `Module.to` keep each parameter's identity, and so its ties, as it does on a GPU.
-        "_has_compatible_shallow_copy_type": lambda device, *pair: all(
-            tensor.layout is torch.strided and tensor.device.type in ("cpu", device.name) for tensor in pair
-        ),
+        "_has_compatible_shallow_copy_type": _can_swap_data,
     }
     for name, kernel in special.items():
         _internals.implement(name, functools.partial(kernel, device))
@@ -153,6 +150,12 @@ def _write_back(device: EagerDevice, tensor: torch.Tensor, host: torch.Tensor) -
             _internals.set_storage(tensor, tensor.untyped_storage(), host.storage_offset(), host.shape, host.stride())
         else:
             take_over(tensor, host, device._usage)
+
+
+def _can_swap_data(device: EagerDevice, *pair: torch.Tensor) -> bool:
+    """Whether one can become the other's `.data`. Where not, `Module.to` makes a new parameter."""
+    types = ("cpu", device.name) if device.keeps_parameters else (device.name,)
+    return all(tensor.layout is torch.strided and tensor.device.type in types for tensor in pair)
 
 
 def _reshape(name: str, *args: Any, **kwargs: Any) -> Any:
