@@ -1,0 +1,152 @@
+"""The `hpu` device. Most machines have no Gaudi, so what only one with a card needs is imported late."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from accelerators import (
+    ArgumentError,
+    BaseDevice,
+    DeviceUnavailableError,
+    DTypePolicy,
+    Memory,
+    Placement,
+    Probe,
+    Ranks,
+    Status,
+)
+from accelerators_hpu._hardware import GAUDI1, Card, find_cards
+from accelerators_hpu._software import installed_mode, keeps_int64, require_software, tidied_switches
+from accelerators_hpu._vendor_writes import MODULE_ID, VISIBLE
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+# hccl casts every other dtype to float32 and back. Only later releases spare float16.
+_REDUCIBLE = frozenset({"float32", "bfloat16"})
+
+
+class Gaudi(BaseDevice):
+    name = device_type = "hpu"
+    distributed_backend = "hccl"
+    visibility_variable = VISIBLE
+
+    _lazy_core: ModuleType | None = None
+    """`habana_frameworks.torch.core`, once it has loaded in lazy mode."""
+
+    def probe(self) -> Probe:
+        model = mode = None
+        try:
+            cards = find_cards(self.host)
+            model, mode = cards[0].model, installed_mode(self.host)
+            count = self._count_usable(cards)
+        except DeviceUnavailableError as error:
+            assert error.probe
+            return dataclasses.replace(error.probe, model=model, stack=mode)
+        return Probe(Status.available, count=count, model=model, stack=mode)
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        probe, narrowed = self.probe(), {"float64": "float32"}
+        with suppress(DeviceUnavailableError):  # The probe reports a malformed variable.
+            if not keeps_int64(self.host, probe.model, probe.stack):
+                narrowed["int64"] = "int32"
+        alternatives = frozenset(() if probe.model == GAUDI1 else ("float16",))
+        return DTypePolicy(narrowed=narrowed, autocast_alternatives=alternatives, reducible=_REDUCIBLE)
+
+    @property
+    def static_shapes(self) -> bool:
+        return self.probe().stack == "lazy"
+
+    def place(self, ranks: Ranks) -> Placement:
+        from accelerators_hpu._modules import find_modules, pinned_module, spell
+
+        self.visible_index(Ranks())  # Raises unless the device is available.
+        modules = find_modules(self.host, find_cards(self.host))
+        for fault in modules.left_out:
+            warnings.warn(f"A Gaudi card is left out. {fault}", stacklevel=1)
+        pinned = pinned_module(self.host, modules, ranks)
+        module = list(modules.addresses)[self.visible_index(ranks)] if pinned is None else pinned
+        unique_id = modules.addresses[module]
+        if pinned is not None and ranks.local_world_size != 1:
+            # Should the ranks all have inherited one value, the meeting's refusal names it.
+            unique_id = f"{unique_id or 'hpu'} ({MODULE_ID}={pinned})"
+        env, tidy = {MODULE_ID: str(module)}, spell(modules.addresses)
+        if self.host.env.get(VISIBLE, tidy) != tidy:
+            env[VISIBLE] = tidy
+        return Placement("hpu:0", physical=str(module), unique_id=unique_id, env=env)
+
+    def import_env(self, ranks: Ranks) -> Mapping[str, str]:
+        from accelerators_hpu._configure import tidied_op_lists
+
+        env = tidied_switches(self.host) | tidied_op_lists(self.host.env)
+        if VISIBLE in self.host.env:
+            # Lacking a module id, the import indexes the list by local rank, and fails where a scheduler gave each
+            # rank only its own card. It claims nothing, so any id serves until the placement replaces it.
+            env[MODULE_ID] = self.host.env.get(MODULE_ID, "0")
+        return env
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        from accelerators_hpu._runtime import start
+
+        self._lazy_core = start(self.host, self.probe(), self.dtypes, ranks, placement)
+        # Lazy mode leaves a large pageable tensor to another thread, which reads it after the call has returned.
+        self.async_copies = self._lazy_core is None
+
+    def bind_thread(self, placement: Placement) -> None:
+        """A process has one card. `hpu.set_device` would only rewrite the module id, or fail on it."""
+
+    def step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        closure: Callable[[], Any] | None = None,
+        *,
+        scaler: torch.amp.GradScaler | None = None,
+    ) -> Any:
+        """Lazy mode wants one mark between the backward pass and the update, and another after the update."""
+        if closure is None:
+            self.mark_step()
+            return super().step(optimizer, scaler=scaler)
+
+        def marked() -> Any:
+            loss = closure()
+            self.mark_step()
+            return loss
+
+        return super().step(optimizer, marked, scaler=scaler)
+
+    def mark_step(self) -> None:
+        super().mark_step()
+        if self._lazy_core:
+            self._lazy_core.mark_step()
+
+    def memory(self) -> Memory:
+        self.activate()
+        import habana_frameworks.torch.hpu as hpu
+
+        statistics = hpu.memory_stats()
+        return Memory(used=statistics["InUse"], peak=statistics["MaxInUse"], total=statistics["Limit"])
+
+    def compile(self, module: T, **options: Any) -> T:
+        self.activate()
+        if self._lazy_core:
+            return module
+        if options.get("backend") == "inductor":
+            raise ArgumentError("Gaudi does not support the backend 'inductor'. Leave it out to get 'hpu_backend'.")
+        return super().compile(module, **{"backend": "hpu_backend"} | options)
+
+    def _count_usable(self, cards: list[Card]) -> int:
+        from accelerators_hpu._modules import find_modules, requested_module
+
+        count = len(find_modules(self.host, cards).addresses)
+        require_software(self.host)
+        requested_module(self.host)
+        keeps_int64(self.host, None, None)
+        return count
