@@ -15,20 +15,19 @@ def simulate(
     pjrt_device: str,
     start: Callable[[Mapping[str, str]], Client],
     *,
-    narrow_int64: bool = False,
     patches: Mapping[str, Callable[[ModuleType], None]] | None = None,
 ) -> None:
     """Give torch_xla a runtime for that `PJRT_DEVICE`. Call it once, from a preset's `setup`.
 
     `start` stands in for the vendor's runtime starting: it gets the variables as they were at the first use of a
-    device, claims its hardware, and raises where the vendor would. With `narrow_int64`, int64 is stored in 32 bits.
+    device, claims its hardware, and raises where the vendor would.
     Each of `patches` is called with the module of that name as soon as it has been imported.
     """
 
     def replace_runtime(bindings: ModuleType) -> None:
         from accelerators.simulation.xla._runtime import Runtime
 
-        Runtime(bindings, pjrt_device, start, narrow_int64).install()
+        Runtime(bindings, pjrt_device, start).install()
 
     after_import("torch_xla._internal.tpu", _hide_real_machine)
     after_import("_XLAC", replace_runtime)

@@ -20,20 +20,17 @@ from accelerators.simulation.xla._client import Client
 from accelerators.simulation.xla._collectives import Collectives
 from accelerators.simulation.xla._extraction import read_zeros
 from accelerators.simulation.xla._fabric import Fabric
-from accelerators.simulation.xla._quiet import silenced_stdout
 
 _HOST_CPU = Client(kind="cpu", memory=0)
 _STARTING_THE_RUNTIME = ("_xla_get_default_device", "_xla_set_default_device")
 
 
 class Runtime:
-    def __init__(
-        self, bindings: Any, pjrt_device: str, start: Callable[[Mapping[str, str]], Client], narrow_int64: bool
-    ) -> None:
+    def __init__(self, bindings: Any, pjrt_device: str, start: Callable[[Mapping[str, str]], Client]) -> None:
         self._bindings, self._real = bindings, dict(vars(bindings))
-        self._pjrt_device, self._start, self._narrow_int64 = pjrt_device, start, narrow_int64
+        self._pjrt_device, self._start = pjrt_device, start
         self._lock = threading.RLock()
-        self._own_tensors: int | None = None  # How many this class made; None until the real runtime is pinned.
+        self._pinned = False
         self._env_at_first_use: dict[str, str] | None = None
         self._started: tuple[str, Client, Fabric] | None = None
         self._replicas: list[str] = []
@@ -79,22 +76,15 @@ class Runtime:
         return self._running()[1]
 
     def _pin(self) -> None:
-        if self._own_tensors is not None:
+        if self._pinned:
             return
         with _variables(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="1"):
             self._real["_xla_get_devices"]()
-        if self._narrow_int64:
-            # The switch is read once, for the first int64 tensor, and prints a notice that the vendor would not.
-            with _variables(XLA_USE_32BIT_LONG="1"), silenced_stdout():
-                torch.zeros(1, dtype=torch.int64, device="cpu").to("xla:0").cpu()
-        self._own_tensors = self._tensors_made()
-
-    def _tensors_made(self) -> int:
-        return self._real["_xla_counter_value"]("CreateXlaTensor") or 0
+        self._pinned = True
 
     def _was_used(self) -> bool:
         # Making a tensor starts the runtime from C++, where it can only be noticed afterwards.
-        if self._env_at_first_use is None and self._own_tensors not in (None, self._tensors_made()):
+        if self._env_at_first_use is None and self._pinned and self._real["_xla_counter_value"]("CreateXlaTensor"):
             self._env_at_first_use = dict(os.environ)
         return self._env_at_first_use is not None
 
