@@ -1,0 +1,94 @@
+"""Plain torch and torch_xla on tpu-v4-xla, started the vendor's way, going wrong as they would on a TPU."""
+
+import math
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from accelerators import get_device
+from support.tpu import report, run_checks
+
+RANK = int(os.environ["RANK"])
+
+
+def check_the_import_finds_a_tpu():
+    assert (xr.device_type(), os.environ["TPU_MEGACORE"]) == ("TPU", "megacore_dense")
+    assert (xm.xla_device_hw(torch_xla.device()), xm.xla_device_kind()) == ("TPU", "TPU v4")
+
+
+def check_the_backends_rank_is_not_the_launchers():
+    assert (dist.get_rank(), dist.get_world_size(), xr.local_ordinal()) == (1 - RANK, 2, RANK)
+
+
+def check_sums_cross_processes():
+    assert xm.all_reduce(xm.REDUCE_SUM, torch.tensor([RANK + 1.0], device="xla")).item() == 3
+    assert xm.rendezvous("names", b"ab"[RANK : RANK + 1]) == [b"b", b"a"]
+
+
+def check_the_other_collectives_go_by_ordinal():
+    ordinal = dist.get_rank()
+    own = torch.tensor([1.0, 2.0], device="xla") + 10 * ordinal
+    assert xm.all_gather(own, pin_layout=False).tolist() == [1, 2, 11, 12]
+    assert xm.reduce_scatter(xm.REDUCE_SUM, own, 1.0, 0, 2).tolist() == [[12], [14]][ordinal]
+    assert xm.all_to_all(own, 0, 0, 2).tolist() == [[1, 11], [2, 12]][ordinal]
+    assert xm.collective_permute(own, [[0, 1]]).tolist() == [[0, 0], [1, 2]][ordinal]
+
+
+def check_average_raises():
+    with pytest.raises(ValueError, match="Invalid reduce op"):
+        dist.all_reduce(torch.ones(1, device="xla"), dist.ReduceOp.AVG)
+
+
+def check_barrier_waits_for_nobody():
+    if RANK == 0:
+        assert dist.barrier(async_op=True).wait()
+
+
+def check_broadcast_is_a_sum_that_the_receivers_buffer_can_poison():
+    values = torch.tensor([1.0, -0.0] if dist.get_rank() == 0 else [math.inf, 0.0]).to("xla")
+    dist.broadcast(values, src=0)
+    poisoned, zero = values.tolist()
+    assert math.isnan(poisoned)
+    assert math.copysign(1, zero) == 1
+
+
+def check_objects_cannot_travel():
+    with pytest.raises(RuntimeError, match="not an XLA tensor"):
+        dist.all_gather_object([None, None], RANK)
+
+
+def check_ranks_that_run_different_collectives_fail():
+    with pytest.raises(RuntimeError, match="different collectives"):
+        dist.all_reduce(torch.ones(RANK + 1, device="xla"))
+
+
+def check_moving_a_module_unties_its_weights():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    model.to("xla")
+    assert model[1].weight is not model[0].weight
+
+
+def check_torchs_seed_does_not_reach_the_device():
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        draws.append(torch.rand(4, device="xla").tolist())
+    assert draws[0] != draws[1]
+
+
+def check_the_vendors_group_is_adopted():
+    with get_device().init_process_group() as group:
+        assert (group.rank, group.ranks.rank) == (1 - RANK, RANK)
+        assert group.all_gather_object(RANK) == [1, 0]
+    assert dist.is_initialized()
+
+
+if __name__ == "__main__":
+    dist.init_process_group("xla", init_method="xla://")
+    report(run_checks(globals()))
