@@ -49,6 +49,11 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
     def checkpoint_io(self, io: CheckpointIO) -> None:
         self._checkpoint_io = io
 
+    @property
+    def distributed_sampler_kwargs(self) -> Any:
+        """None for a single rank, so that Fabric leaves its samplers alone."""
+        return super().distributed_sampler_kwargs if self.world_size > 1 else None
+
     def setup_environment(self) -> None:
         super().setup_environment()
         self._announce()

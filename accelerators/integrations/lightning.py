@@ -56,9 +56,9 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         if self.world_size > 1:
             reset_seed()
         super().setup_environment()
+        adapt_trainer(self._module.trainer, self._device)
 
     def setup(self, trainer: Trainer) -> None:
-        adapt_trainer(trainer, self._device)
         fitting, group = trainer.state.fn == TrainerFn.FITTING, self._job.group
         if fitting and group and self._layer_sync:
             self.model = self._layer_sync.apply(self._module)

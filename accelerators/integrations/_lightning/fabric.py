@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class DeviceLoader(_FabricDataLoader):
 
 
 def extend_fabric() -> None:
-    """Send batches through `Device.to`, which refuses what the device would truncate. Only for our strategy."""
+    """Send data through `Device.to`, which refuses what the device would truncate. Only for our strategy."""
     fabric_class: Any = Fabric
     original_setup, original_move = fabric_class._setup_dataloader, fabric_class.to_device
 
@@ -49,3 +49,15 @@ def extend_fabric() -> None:
         return original_move(self, obj)
 
     fabric_class._setup_dataloader, fabric_class.to_device = setup_dataloader, to_device
+    fabric_class.all_reduce = _moving_first(fabric_class.all_reduce)
+    fabric_class.all_gather = _moving_first(fabric_class.all_gather)
+
+
+def _moving_first(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(collective)
+    def checked(self: Fabric, data: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.strategy, SharedStrategy) and self._launched:
+            data = self.strategy._device.to(data)
+        return collective(self, data, *args, **kwargs)
+
+    return checked

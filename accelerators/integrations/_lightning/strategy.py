@@ -63,8 +63,7 @@ class SharedStrategy:
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        world_size = self._job.ranks.world_size
-        return {"num_replicas": world_size, "rank": self._job.rank} if world_size > 1 else None
+        return {"num_replicas": self._job.ranks.world_size, "rank": self._job.rank}
 
     def setup_environment(self) -> None:
         self._job.join()

@@ -33,8 +33,11 @@ def adapt_trainer(trainer: Trainer, device: Device) -> None:
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.inference_mode = False  # Lazy tensors and some backends need the version counters that it drops.
     # Lightning broadcasts an int64 on the device before each batch and waits for it, which stalls a lazy device.
-    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = functools.partial(_stop_if_signalled, trainer)
-    vars(trainer._signal_connector)["_sigterm_notifier_fn"] = functools.partial(_note_sigterm, trainer)
+    termination = _Termination(trainer)
+    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = termination.stop_if_signalled
+    vars(trainer._signal_connector)["_sigterm_notifier_fn"] = termination.note
+    if trainer.world_size == 1:
+        trainer._accelerator_connector.use_distributed_sampler = False  # It would reorder the user's batches.
     if device.dry_run:
         for callback in trainer.checkpoint_callbacks:
             if getattr(callback, "save_last", None) == "link":
@@ -58,12 +61,22 @@ def _gather_state(device: Device, state: torch.Tensor, group: Any = None) -> lis
     return [each.to(state.device) for each in device.init_process_group().all_gather_object(state.detach().cpu())]
 
 
-def _note_sigterm(trainer: Trainer, signal_number: int, frame: object) -> None:
-    if not trainer.received_sigterm and trainer.strategy.launcher is not None:
-        trainer.strategy.launcher.kill(signal_number)
-    trainer._signal_connector.received_sigterm = True
+class _Termination:
+    """Stops all ranks before the same batch when any of them gets SIGTERM, by agreeing between hosts."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._signalled = False
 
-def _stop_if_signalled(trainer: Trainer) -> None:
-    if trainer.strategy.reduce_boolean_decision(trainer.received_sigterm, all=False):
-        raise SIGTERMException
+    def note(self, signal_number: int, frame: object) -> None:
+        trainer = self._trainer
+        if not self._signalled and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(signal_number)
+        self._signalled = True
+        # The Trainer acts on its own flag without telling the other ranks.
+        trainer._signal_connector.received_sigterm = not trainer.training or trainer.world_size == 1
+
+    def stop_if_signalled(self) -> None:
+        if self._trainer.strategy.reduce_boolean_decision(self._signalled, all=False):
+            self._trainer._signal_connector.received_sigterm = True
+            raise SIGTERMException

@@ -1,0 +1,96 @@
+"""The adapters know no vendor and no private part of the core, and say what to install."""
+
+import ast
+import re
+
+import pytest
+
+from support.processes import REPOSITORY, run_python
+
+FOLDER = REPOSITORY / "accelerators" / "integrations"
+SOURCES = sorted(FOLDER.rglob("*.py"))
+EXTRAS = {
+    "lightning": "lightning",
+    "fabric": "lightning",
+    "ray": "ray",
+    "accelerate": "accelerate",
+    "transformers": "transformers",
+}
+
+# Too long to be part of an innocent word, so they are found anywhere.
+NAMES = "neuron|trainium|inferentia|gaudi|habana|synapse|libtpu|pjrt|xla|cuda|cudnn|nvidia|rocm|[nhxr]ccl|amazon|google"
+WORDS = re.compile(r"(?:[thxn]pu|mps|aws|amd|hip|intel|apple|gcp|efa|trn|inf(?=[12]))s?\d*")
+
+each_source = pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(FOLDER)))
+
+
+def vendors_in(text):
+    words = re.findall(r"[A-Z]+s?\d*(?![a-z])|[A-Z]?[a-z]+\d*", text)
+    return {*re.findall(NAMES, text.lower()), *(word.lower() for word in words if WORDS.fullmatch(word.lower()))}
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_all_five_adapters_are_searched():
+    assert set(EXTRAS) <= {path.relative_to(FOLDER).parts[0].removesuffix(".py") for path in SOURCES}
+
+
+@each_source
+def test_no_adapter_names_a_vendor(path):
+    assert vendors_in(path.read_text()) == set()
+
+
+@pytest.mark.parametrize(
+    "text", ["torch.cuda", "XLAStrategy", "is_hpu", "HPUAccelerator", "# on TPUs", "'hccl'", "trn1", "useMps", "Intel"]
+)
+def test_the_search_finds_a_vendor(text):
+    assert vendors_in(text)
+
+
+def test_the_search_passes_ordinary_words():
+    assert vendors_in("output input json.dumps ownership default draws info inf intelligent") == set()
+
+
+@each_source
+def test_adapters_import_only_the_public_api(path):
+    import accelerators
+
+    allowed = {"accelerators", *(f"accelerators.{name}" for name in accelerators.__all__)}
+    ours = [name for name in imported_names(path) if name.startswith(("accelerators", "."))]
+    assert [name for name in ours if name not in allowed and not name.startswith("accelerators.integrations.")] == []
+
+
+@pytest.fixture(scope="module")
+def without_frameworks():
+    script = """
+        import importlib, json, sys
+        import accelerators.integrations
+
+        frameworks = ("lightning", "ray", "accelerate", "transformers")
+        report = {"loaded": [name for name in (*frameworks, "torch") if name in sys.modules]}
+        sys.modules.update(dict.fromkeys(frameworks))
+        for adapter in sys.argv[1:]:
+            try:
+                importlib.import_module(f"accelerators.integrations.{adapter}")
+            except ImportError as error:
+                report[adapter] = [isinstance(error, accelerators.AcceleratorError), str(error)]
+        print(json.dumps(report))
+    """
+    return run_python(script, *EXTRAS).json()
+
+
+def test_the_package_itself_imports_no_framework(without_frameworks):
+    assert without_frameworks["loaded"] == []
+
+
+@pytest.mark.parametrize(("adapter", "extra"), EXTRAS.items())
+def test_a_missing_framework_names_the_extra(without_frameworks, adapter, extra):
+    is_ours, message = without_frameworks[adapter]
+    assert is_ours
+    assert f"pip install 'accelerators[{extra}]'" in message
