@@ -47,3 +47,16 @@ def test_any_value_of_a_variable_is_accepted_or_blamed(name, text, packages):
     probe = device.probe()
     assert probe.status == "available" or (probe.status == "broken" and name in probe.reason)
     assert "float32" in device.dtypes.reducible
+
+
+@given(st.sampled_from(["", "NEURON_LOGICAL_NC_CONFIG="]), junk)
+def test_any_core_size_file_is_accepted_or_blamed(start, text):
+    path = "/opt/aws/neuron/logical_nc_config"
+    probe = neuron("Trainium2", 1, files={path: start + text}).probe()
+    assert probe.count in (4, 8) or (probe.status == "broken" and path in probe.reason)
+
+
+@given(st.sampled_from(sorted(XLA)), st.text("0123456789.+abc", min_size=1))
+def test_any_version_of_a_package_is_accepted_or_blamed(name, version):
+    probe = neuron(chips=1, packages=XLA | {name: version}).probe()
+    assert probe.status == "available" or (probe.status == "no_software" and name in probe.reason)

@@ -28,9 +28,9 @@ def _narrowing_move(move: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         moved = move(self, *args, **kwargs)
         if _is_int64(self) and _is_int64(moved):
-            if self.is_cpu and moved.is_xla:
+            if self.is_cpu and moved.device.type == "xla":
                 return move(self.int().long(), *args, **kwargs)
-            if self.is_xla and moved.is_cpu:
+            if self.device.type == "xla" and moved.is_cpu:
                 return moved.int().long()
         return moved
 
@@ -40,7 +40,7 @@ def _narrowing_move(move: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
 def _read_through_host(read: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read)
     def method(self: torch.Tensor) -> Any:
-        return read(self.cpu() if self.is_xla and _is_int64(self) else self)
+        return read(self.cpu() if self.device.type == "xla" and _is_int64(self) else self)
 
     return method
 
