@@ -16,7 +16,7 @@ from accelerators.protocol import Placement, Probe, Ranks, Status
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    import torch
+    from torch.distributed import Store
 
 
 class GPUDevice(BaseDevice):
@@ -56,7 +56,7 @@ class GPUDevice(BaseDevice):
         # A build without kernels for this GPU fails only here.
         torch.ones(1, device=placement.device).item()
 
-    def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
+    def start_backend(self, store: Store, ranks: Ranks, timeout: timedelta) -> None:
         import torch.distributed as dist
 
         backend = self.distributed_backend

@@ -38,10 +38,6 @@ def test_srun(launch, slurm):
     assert_group(launch("srun", "-n2", *JOB, env=slurm), "slurm", 2)
 
 
-def test_srun_on_uneven_nodes(launch, slurm):
-    assert_group(launch("srun", "--nodes=2", "-n3", *JOB, env=slurm), "slurm", 2, 1)
-
-
 def test_a_batch_script_is_a_world_of_one(launch, slurm):
     assert_group(launch("sbatch", "--wait", "-n4", "--wrap", shlex.join(map(str, JOB)), env=slurm), "none", 1)
 

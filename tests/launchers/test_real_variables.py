@@ -1,6 +1,7 @@
 """What we read from real launchers in harder situations. These jobs import no torch, so they are cheap."""
 
 import shlex
+import socket
 
 import pytest
 
@@ -40,6 +41,16 @@ def test_concurrent_mpich_runs_have_their_own_ports(launch):
     # Ports in a row, which hash apart. Two random ones would collide once in 9000 runs.
     reports = launch(*twice_at_once(*HYDRA), env={"MPIEXEC_PORT_RANGE": "19100:19110"})
     assert_two_launches_of_two(reports)
+
+
+@pytest.mark.parametrize(
+    ("distribution", "places"),
+    [("block", [(0, 0, 2), (0, 1, 2), (1, 0, 1)]), ("cyclic", [(0, 0, 2), (1, 0, 1), (0, 1, 2)])],
+)
+def test_uneven_nodes(launch, slurm, distribution, places):
+    reports = launch("srun", "--nodes=2", "-n3", f"--distribution={distribution}", *REPORT, env=slurm)
+    assert [(each["node_rank"], each["local_rank"], each["local_world_size"]) for each in reports] == places
+    assert {each["master_addr"] for each in reports} == {socket.gethostname().partition(".")[0]}
 
 
 def test_an_allocations_shell_is_one_process(launch, slurm):
