@@ -16,7 +16,7 @@ from accelerators.protocol import Placement, Probe, Ranks, Status
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    from torch.distributed import Store
+    from torch._C._distributed_c10d import Store
 
 
 class GPUDevice(BaseDevice):
