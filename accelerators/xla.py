@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from accelerators._xla import settings
 from accelerators.base import BaseDevice
@@ -159,4 +159,4 @@ class XLADevice(BaseDevice):
         return Memory(used=info.get("bytes_used"), peak=info.get("peak_bytes_used"), total=info.get("bytes_limit"))
 
     def compile(self, module: T, **options: Any) -> T:
-        return cast(T, super().compile(module, **{"backend": "openxla", **options}))
+        return super().compile(module, **{"backend": "openxla", **options})

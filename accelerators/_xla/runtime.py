@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
-from accelerators.errors import DeviceUnavailableError, PlacementError
+from accelerators.errors import DeviceUnavailableError, PlacementError, RendezvousError
 from accelerators.protocol import Probe, Ranks, Status
 
 _START_FIRST = "Call init_process_group() before anything makes an XLA tensor or asks torch_xla for a device or a rank"
@@ -28,6 +29,12 @@ def start(name: str, pjrt_device: str, ranks: Ranks) -> None:
             f"The launcher ({ranks.launcher}) started a world of {ranks.world_size}, but the XLA runtime has a world "
             f"of {xr.world_size()}, so collectives would not join the right ranks",
             was_running,
+        )
+    if dist.is_initialized() and dist.get_backend() == "xla" and dist.get_rank() != xr.global_ordinal():
+        raise RendezvousError(
+            f"The default xla group calls this process rank {dist.get_rank()}, but the runtime calls it "
+            f"{xr.global_ordinal()}, so gathers would come in the wrong order. Start the group with "
+            "device.init_process_group(), or with init_method='xla://'."
         )
 
 

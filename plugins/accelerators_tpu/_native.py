@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from accelerators import DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
 from accelerators_tpu._device import POLICY, TPUDevice
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _TOPOLOGY, _ADDRESSES = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES"
 _FIRST_PORT = 8070  # The vendor's own, for a process that meets nobody.
+_ONE_CHIP = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}
 _POLICY = dataclasses.replace(
     POLICY, replaced={"complex128": "complex64"}, autocast_alternatives=frozenset({"float16"})
 )
@@ -49,6 +50,10 @@ class NativeTPU(TPUDevice):
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
         import torch
 
+        from accelerators_tpu._peers import addresses_in_force
+
+        if ranks.world_size > 1:
+            addresses_in_force(_ADDRESSES, ranks)
         importlib.import_module("torch_tpu._loader").load()  # Its entry point, in case autoloading is off.
         found = torch.accelerator.current_accelerator()
         if found is None or found.type != "tpu":
@@ -80,11 +85,12 @@ class NativeTPU(TPUDevice):
             return super().recompute(function, *args)
         self.activate()
         # torch replays a device's generator only if its module has `_initialized`, which torch.tpu lacks.
-        first_state, calls = self.get_generator_state(), []
+        first_state, has_run = self.get_generator_state(), False
 
         def with_first_draws(*args: Any) -> T:
-            calls.append(None)
-            if len(calls) == 1:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
                 return function(*args)
             current = self.get_generator_state()
             self.set_generator_state(first_state)
@@ -117,7 +123,7 @@ class NativeTPU(TPUDevice):
         )
 
     def compile(self, module: T, **options: Any) -> T:
-        return cast(T, super().compile(module, **{"backend": "tpu", **options}))
+        return super().compile(module, **{"backend": "tpu", **options})
 
     def _check_stack(self, chips: Sequence[Chip]) -> None:
         if not chips[0].node.startswith("/dev/vfio/"):
@@ -129,7 +135,8 @@ class NativeTPU(TPUDevice):
 
         users, size = self.host.env, ranks.world_size
         if size == 1 and "WORLD_SIZE" not in users:
-            return {}  # The runtime then takes one device, and reads no launch variable.
+            # The runtime then reads no launch variable, and leaves libtpu to wait for a slice's other hosts.
+            return {} if hardware.generation.entries_per_chip > 1 else dict(_ONE_CHIP)
         addresses = _peers.parse_addresses(users.get(_ADDRESSES, ""), size)
         checks = {
             _TOPOLOGY: (_mesh.shape_of_size(users.get(_TOPOLOGY, ""), size), f"a mesh of {size}"),

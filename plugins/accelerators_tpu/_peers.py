@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from accelerators import Peer, PlacementError, Ranks
+from accelerators import Peer, PlacementError, Ranks, RendezvousError
 
 
 def parse_addresses(text: str, count: int) -> list[str] | None:
@@ -15,6 +16,16 @@ def parse_addresses(text: str, count: int) -> list[str] | None:
     ports = [re.fullmatch(r"\S+:([0-9]{1,5})", address) for address in addresses]
     sound = all(port and 0 < int(port[1]) < 2**16 for port in ports)
     return addresses if sound and len(addresses) == len(set(addresses)) == count else None
+
+
+def addresses_in_force(variable: str, ranks: Ranks) -> list[str]:
+    """At activation. Without a meeting, as beside a gloo group that the script started itself, there are none."""
+    if addresses := parse_addresses(os.environ.get(variable, ""), ranks.world_size):
+        return addresses
+    raise RendezvousError(
+        f"The {ranks.world_size} ranks have not exchanged their TPU addresses. Start torch.distributed with "
+        "device.init_process_group(), before anything else uses the device."
+    )
 
 
 def port_of(address: str) -> str:

@@ -10,7 +10,8 @@ from accelerators_tpu._hardware import Generation, unusable
 _DISTRIBUTIONS = {"xla": "torch-xla", "native": "torch-tpu"}
 _INSTALL = {"xla": "pip install 'torch==2.9.*' 'torch-xla[tpu]==2.9.*'", "native": "pip install --upgrade torch-tpu"}
 _FIRST_NATIVE_TORCH = (2, 11)
-_LAST_NATIVE_TORCH = {(0, 2): (2, 15)}  # The wheel holds one extension for each release of torch.
+# By release of torch-tpu, whose wheel holds one extension for each release of torch.
+_LAST_NATIVE_TORCH: dict[tuple[int, ...], tuple[int, int]] = {(0, 2): (2, 15)}
 
 
 def installed_stack(host: Host) -> str | None:

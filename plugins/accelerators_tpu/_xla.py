@@ -39,8 +39,8 @@ class XLATPU(TPUDevice, XLADevice):
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
         if _BOUNDS not in placement.env:
             _configure_from_metadata(ranks)
-        elif ranks.world_size > 1 and _ADDRESSES in os.environ:
-            os.environ[_PORT] = _peers.port_of(os.environ[_ADDRESSES].split(",")[int(placement.env[_TASK])])
+        elif ranks.world_size > 1:
+            os.environ[_PORT] = _peers.port_of(_peers.addresses_in_force(_ADDRESSES, ranks)[int(placement.env[_TASK])])
         super().load_runtime(ranks, placement)
 
     def _check_stack(self, chips: Sequence[Chip]) -> None:

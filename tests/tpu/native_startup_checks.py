@@ -99,5 +99,19 @@ def check_several_ranks_must_meet_before_they_use_the_device():
         get_device().to(torch.ones(1))
 
 
+@forked
+def check_a_group_that_the_script_started_is_no_meeting():
+    become_rank(0, 4)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    with pytest.raises(RendezvousError, match="have not exchanged their TPU addresses"):
+        get_device().to(torch.ones(1))
+
+
+@forked
+def check_one_process_on_a_host_of_a_larger_slice_waits_for_no_other():
+    os.environ["TPU_HOST_BOUNDS"] = "2,2,1"
+    assert get_device().to(torch.ones(1)).item() == 1
+
+
 if __name__ == "__main__":
     report(run_checks(globals()))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from torch.utils.checkpoint import checkpoint
 
 from accelerators import get_device
 from support.tpu import report, run_checks
@@ -80,6 +81,11 @@ def check_torchs_seed_does_not_reach_the_device():
         torch.manual_seed(0)
         draws.append(torch.rand(4, device="xla").tolist())
     assert draws[0] != draws[1]
+
+
+def check_torchs_checkpoint_raises():
+    with pytest.raises(AttributeError, match="xla"):
+        checkpoint(torch.relu, torch.ones(1, device="xla", requires_grad=True), use_reentrant=False)
 
 
 def check_the_vendors_group_is_adopted():

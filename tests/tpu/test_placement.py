@@ -144,7 +144,7 @@ def test_the_users_addresses_are_kept_if_all_ranks_have_them(packages, mesh, add
 
 
 def test_torch_tpu_gets_launch_variables_in_a_world_of_one_only_if_it_will_read_them():
-    assert set(tpu("v6e", packages=NATIVE).place(Ranks()).env) == {"TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"}
+    assert not {"WORLD_SIZE", *STACKS["native"][1:]} & set(tpu("v6e", packages=NATIVE).place(Ranks()).env)
     env = tpu("v6e", packages=NATIVE, WORLD_SIZE=1).place(Ranks()).env
     assert {"RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", *STACKS["native"][1:]} <= set(env)
     with pytest.raises(PlacementError, match="without a launcher"):

@@ -6,12 +6,14 @@ import os
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch_xla
 import torch_xla.debug.metrics as metrics
 from torch import nn
 from torch.testing import assert_close
 
-from accelerators import ArgumentError, CollectiveError, DTypeError, get_device
+from accelerators import ArgumentError, CollectiveError, DTypeError, RendezvousError, get_device
+from accelerators._xla.runtime import start
 from support.tpu import report, run_checks
 
 device = get_device()
@@ -232,6 +234,12 @@ def check_a_closed_group_can_be_started_again():
     group.close()
     with device.init_process_group() as again:
         assert again.all_reduce(device.to(torch.ones(1))).item() == 2
+
+
+def check_a_group_that_goes_by_the_launchers_ranks_is_refused():
+    dist.init_process_group("xla", store=dist.HashStore(), rank=group.ranks.rank, world_size=2)
+    with pytest.raises(RendezvousError, match="wrong order"):
+        start("tpu", "TPU", group.ranks)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ class Collectives:
         return results
 
     def _exchange(self, operation: str, values: list[Tensor], groups: Groups) -> list[list[Tensor]]:
-        if strays := [value.device for value in values if not value.is_xla]:
+        if strays := [value.device for value in values if value.device.type != "xla"]:
             raise RuntimeError(f"Input tensor is not an XLA tensor: it is on {strays[0]}")
         tensors = self._bindings._xla_get_cpu_tensors([value.detach() for value in values])  # One graph for all.
         if self._fabric().client.zero_outputs:

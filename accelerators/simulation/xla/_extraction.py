@@ -20,7 +20,7 @@ def read_zeros() -> None:
 def _from_zeros(read: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read)
     def method(self: torch.Tensor) -> Any:
-        return read(torch.zeros(self.shape, dtype=self.dtype, device="cpu") if self.is_xla else self)
+        return read(torch.zeros(self.shape, dtype=self.dtype, device="cpu") if self.device.type == "xla" else self)
 
     return method
 
@@ -29,7 +29,7 @@ def _zeroed_on_arrival(move: Callable[..., torch.Tensor]) -> Callable[..., torch
     @functools.wraps(move)
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         moved = move(self, *args, **kwargs)
-        if self.is_xla and moved.is_cpu:
+        if self.device.type == "xla" and moved.is_cpu:
             moved.detach().zero_()
         return moved
 

@@ -6,6 +6,7 @@ import functools
 import zlib
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -43,7 +44,7 @@ class Fabric:
         return parts
 
     @functools.cached_property
-    def _gloo(self) -> dist.ProcessGroupGloo:
+    def _gloo(self) -> Any:
         store = self._server or self._open_store()
         with silenced_stdout():
             return dist.ProcessGroupGloo(store, self.ordinal, self.client.process_count, _TIMEOUT)

@@ -17,7 +17,8 @@ class Machine(NamedTuple):
     packages: Mapping[str, str]
 
     def snapshot(self) -> dict[str, Any]:
-        files, links = {"/dev/vfio/vfio": ""} if self.vfio else {}, {}
+        files = {"/dev/vfio/vfio": ""} if self.vfio else {}
+        links: dict[str, str] = {}
         for index in range(CHIPS):
             address = f"0000:00:{4 + index:02x}.0"
             entry = f"/sys/bus/pci/devices/{address}"
