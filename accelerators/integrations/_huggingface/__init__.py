@@ -1,0 +1,1 @@
+"""What the Accelerate and transformers adapters share."""

@@ -1,0 +1,96 @@
+"""Moving, wrapping and unwrapping models."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import MethodType
+from typing import Any
+
+import torch
+from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, convert_outputs_to_fp32
+from torch.utils.weak import WeakIdKeyDictionary
+
+from accelerators import ArgumentError, Device, PlacementError
+
+_replicas: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+_successors = WeakIdKeyDictionary()
+"""Each parameter that a move replaced, with a weak reference to the one that took its place."""
+
+
+def place(model: torch.nn.Module, device: Device) -> None:
+    """Move a model. On some devices that gives it new parameters, which `follow_moves` hands to an optimizer."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    if all(_is_on(tensor, device) for tensor in tensors):
+        return
+    before = dict(model.named_parameters())
+    device.to(model)
+    for name, parameter in model.named_parameters():
+        if before[name] is not parameter:
+            _successors[before[name]] = weakref.ref(parameter)
+
+
+def follow_moves(optimizer: torch.optim.Optimizer) -> None:
+    """Point an optimizer that was built before `place` at the moved parameters, and move its state to them."""
+    for group in optimizer.param_groups:
+        for index, parameter in enumerate(group["params"]):
+            if parameter in _successors and (successor := _successors[parameter]()) is not None:
+                group["params"][index] = successor
+                if parameter in optimizer.state:
+                    optimizer.state[successor] = optimizer.state.pop(parameter)
+    if optimizer.state:
+        optimizer.load_state_dict(optimizer.state_dict())
+
+
+def require_placed(model: torch.nn.Module, device: Device) -> None:
+    for name, parameter in model.named_parameters():
+        if not _is_on(parameter, device):
+            raise PlacementError(
+                f"The parameter {name} is on {parameter.device}, but this rank's device is {device.torch_device}. "
+                "Load the model without a device_map and leave device placement on, or move it with device.to()."
+            )
+
+
+def add_autocast(model: Any, autocast: Callable[[], AbstractContextManager[None]]) -> None:
+    """Wrap `forward` in the shape that Accelerate's `unwrap_model` knows how to undo."""
+    if "_original_forward" in vars(model):
+        return
+    model._original_forward = forward = model.forward
+    function = getattr(forward, "__func__", forward)
+
+    @functools.wraps(function)
+    def autocasting(*args: Any, **kwargs: Any) -> Any:
+        with autocast():
+            return function(*args, **kwargs)
+
+    wrapped = convert_outputs_to_fp32(autocasting)
+    # As a method, so that a deep copy of the model calls its own weights.
+    model.forward = wrapped if function is forward else MethodType(wrapped, model)
+
+
+def replicate(model: torch.nn.Module, device: Device, options: DistributedDataParallelKwargs | None) -> torch.nn.Module:
+    replica = device.data_parallel(model, **(options.to_kwargs() if options else {}))
+    if options and options.comm_hook != DDPCommunicationHookType.NO:
+        if not hasattr(replica, "register_comm_hook"):
+            raise ArgumentError(f"Gradients on {device.name} are averaged without DDP's hooks. Drop comm_hook.")
+        options.register_comm_hook(replica)
+    _replicas.add(replica)
+    return replica
+
+
+def is_replica(model: torch.nn.Module) -> bool:
+    """A device's wrapper need not be a DistributedDataParallel, which is all that Accelerate would look for."""
+    return model in _replicas or isinstance(model, torch.nn.parallel.DistributedDataParallel)
+
+
+def any_keeps_gradients_local() -> bool:
+    """Whether a model is inside `no_sync()`, as it is throughout local SGD."""
+    return not all(getattr(replica, "require_backward_grad_sync", True) for replica in _replicas)
+
+
+def _is_on(tensor: torch.Tensor, device: Device) -> bool:
+    found, wanted = tensor.device, device.torch_device
+    return found.type == wanted.type and (None in (found.index, wanted.index) or found.index == wanted.index)

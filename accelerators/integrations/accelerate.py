@@ -1,0 +1,23 @@
+"""Hugging Face Accelerate on any registered device: `accelerator = create_accelerator()`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from accelerators.integrations._extras import needs_extra
+
+with needs_extra("accelerate"):
+    from accelerate import Accelerator
+
+    from accelerators.integrations._huggingface.accelerator import DeviceAccelerator
+    from accelerators.integrations._huggingface.state import choose_device
+
+__all__ = ["create_accelerator"]
+
+
+def create_accelerator(device: str | None = None, **options: Any) -> Accelerator:
+    """An `Accelerator` on that device and its process group, under any launcher or none.
+
+    `options` are `Accelerator`'s own. Call this before anything else uses the device.
+    """
+    return DeviceAccelerator(choose_device(device, use_cpu=options.pop("cpu", False)), **options)

@@ -1,0 +1,308 @@
+"""One rank of the job behind test_accelerate.py and test_transformers.py. It reports, and they judge."""
+
+import copy
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import accelerate
+import torch
+from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import TrainerCallback
+
+import accelerators
+from accelerators.integrations.accelerate import create_accelerator
+from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
+from support.tiny_models import ROWS, TOKENS, Bigram, labelled, tiny_gpt2, weights_of
+
+FOLDER = Path(sys.argv[1])
+LARGE = 2**24 + 1  # The first integer that float32 rounds.
+
+
+class Reversed(accelerators.BaseDevice):
+    name, device_type, distributed_backend, priority = "reversed", "cpu", "gloo", -1
+
+    def probe(self):
+        return accelerators.Probe(accelerators.Status.available)
+
+    def place(self, ranks):
+        return accelerators.Placement("cpu")
+
+    def start_backend(self, store, ranks, timeout):
+        rank = ranks.world_size - 1 - ranks.rank
+        torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=ranks.world_size)
+
+
+class Plugin:
+    @accelerators.hookimpl
+    def accelerators_devices(self, host):
+        return [Reversed(host)]
+
+
+class Stream(IterableDataset):
+    """Seven rows, and no length. Only rank 0's may be used."""
+
+    def __iter__(self):
+        return iter(torch.arange(7) + LARGE + 100 * group.rank)
+
+
+def attempt(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except accelerators.AcceleratorError as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def fresh_accelerator(**options):
+    AcceleratorState._reset_state()
+    return create_accelerator(**options)
+
+
+def accelerate_training():
+    accelerator = fresh_accelerator(gradient_accumulation_steps=2)
+    torch.manual_seed(group.rank)  # The ranks start with other weights, and would shuffle differently.
+    model = Bigram(seed=group.rank)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    loader = DataLoader(TOKENS, batch_size=2, shuffle=True)
+    optimizer, model, loader = accelerator.prepare(optimizer, model, loader)
+    rows, batch_devices = [], set()
+    events.clear()
+    for batch in loader:
+        rows += batch.cpu()[:, 0].tolist()
+        batch_devices.add(batch.device.type)
+        with accelerator.accumulate(model):
+            accelerator.backward(model(batch))
+            events.append("backward")
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            events.append("step")
+            optimizer.zero_grad()
+    bare = accelerator.unwrap_model(model)
+    return {
+        "events": list(events),
+        "state": (accelerator.process_index, accelerator.num_processes, accelerator.device.type),
+        "is_main": accelerator.is_main_process,
+        "devices": {parameter.device.type for parameter in model.parameters()} | batch_devices,
+        "rows": rows,
+        "weights": weights_of(bare),
+    }
+
+
+def accelerate_collectives():
+    accelerator = fresh_accelerator()
+    number = device.to(torch.tensor([LARGE + 2 * group.rank]))
+    evaluated, names = [], []
+    loader = accelerator.prepare(DataLoader(torch.arange(7), batch_size=2))
+    peeking = iter(loader)
+    next(peeking)  # An iterator that is still open must not disturb the next.
+    events.clear()
+    for batch in loader:
+        events.append(batch.device.type)
+    marks = list(events)
+    for batch in loader:
+        evaluated += accelerator.gather_for_metrics(batch).tolist()
+        names += accelerator.gather_for_metrics([f"row {row}" for row in batch.tolist()])
+    stream = accelerator.prepare(DataLoader(Stream(), batch_size=2))
+    ragged = device.to(torch.ones(1, 1 + group.rank))
+    if group.rank == 1:
+        accelerator.set_trigger()
+    with accelerator.main_process_first():
+        came_first = not (FOLDER / "first").exists()
+        (FOLDER / "first").touch()
+    return {
+        "gather": accelerator.gather({"number": number})["number"].tolist(),
+        "sum": accelerator.reduce(number).tolist(),
+        "mean": accelerator.reduce(device.to(torch.tensor(float(group.rank))), "mean", scale=4).item(),
+        "padded": accelerator.pad_across_processes(ragged, dim=1, pad_index=-1, pad_first=True).tolist(),
+        "trigger": accelerator.check_trigger(),
+        "came_first": came_first,
+        "marks": marks,
+        "evaluated": evaluated,
+        "names": names,
+        "streamed": [row for batch in stream for row in accelerator.gather_for_metrics(batch).tolist()],
+        "stream_rest": [batch.tolist() for batch in accelerator.skip_first_batches(stream, 1)],
+        "rest": [(batch.device.type, batch.tolist()) for batch in accelerate.skip_first_batches(loader, 1)],
+        "too_large": attempt(list, accelerator.prepare(DataLoader(torch.full((4,), 2**40), batch_size=2))),
+        "narrows": "int64" in {**device.dtypes.narrowed, **device.dtypes.replaced},
+    }
+
+
+def accelerate_precision():
+    accelerator = fresh_accelerator(mixed_precision="bf16")
+    layer, inside = torch.nn.Linear(2, 2), []
+    model, data = accelerator.prepare(torch.nn.Sequential(layer)), device.to(torch.ones(1, 2))
+    with layer.register_forward_hook(lambda _, __, output: inside.append(output.dtype)), torch.no_grad():
+        outside = model(data).dtype
+        with accelerator.autocast():
+            in_block = layer(data).dtype
+        unwrapped = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+        unwrapped(data)
+    return {"inside": inside, "outside": outside, "in_block": in_block}
+
+
+def accelerate_resume():
+    def start(seed):
+        accelerator = fresh_accelerator()
+        device.manual_seed(seed)
+        model = Bigram(dropout=0.5, seed=seed)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        return accelerator, accelerator.prepare(model), accelerator.prepare(optimizer)
+
+    def step():
+        accelerator.backward(model(device.to(TOKENS[group.rank :: 2])))
+        optimizer.step()
+        optimizer.zero_grad()
+        return weights_of(accelerator.unwrap_model(model))
+
+    accelerator, model, optimizer = start(group.rank)
+    saved = step()
+    accelerator.save_state(FOLDER / "state")
+    accelerator.save_model(model, FOLDER / "model")
+    accelerator.wait_for_everyone()
+    uninterrupted = step()
+    accelerator, model, optimizer = start(7)
+    accelerator.load_state(FOLDER / "state")
+    momentum = torch.load(FOLDER / "state/optimizer.bin", weights_only=True)["state"][0]["momentum_buffer"]
+    return {
+        "saved": saved,
+        "file": load_file(FOLDER / "model/model.safetensors"),
+        "momentum_device": momentum.device.type,
+        "uninterrupted": uninterrupted,
+        "resumed": step(),
+    }
+
+
+def accelerate_mistakes():
+    accelerator = fresh_accelerator()
+    bare = Bigram()
+    _, optimizer = accelerator.prepare(bare, torch.optim.SGD(bare.parameters(), lr=0.1))
+    accelerator.backward(bare(device.to(TOKENS[group.rank :: 2])))
+    found = {"bypassed": attempt(optimizer.step)}
+    found["misplaced"] = attempt(accelerator.prepare_model, Bigram().to("meta"), device_placement=False)
+    found["uneven"] = attempt(accelerator.join_uneven_inputs, [], even_batches=False)
+    state = accelerate.PartialState()
+    for name, wrong in {"num_processes": 1, "device": torch.device("meta"), "distributed_type": "NO"}.items():
+        right = getattr(state, name)
+        setattr(state, name, wrong)
+        found[name] = attempt(accelerator.prepare, Bigram())
+        setattr(state, name, right)
+    return found
+
+
+class Recorder(TrainerCallback):
+    def on_substep_end(self, *args, **kwargs):
+        events.append("substep")
+
+    def on_pre_optimizer_step(self, *args, **kwargs):
+        events.append("update")
+
+    def on_optimizer_step(self, *args, **kwargs):
+        events.append("updated")
+
+
+def arguments(name, **options):
+    common = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "disable_tqdm": True}
+    return DeviceArguments(str(FOLDER / name), learning_rate=0.1, lr_scheduler_type="constant", **common, **options)
+
+
+def trainer_training():
+    rows, predictions = [], []
+
+    def collate(items):
+        if trainer.is_in_train and trainer.model.training:
+            rows.extend(int(item["input_ids"][0]) for item in items)
+        return torch.utils.data.default_collate(items)
+
+    updates = {"optim": "sgd", "num_train_epochs": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    upkeep = {"logging_steps": 1, "eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    args = arguments("training", **updates, **upkeep)
+    data = [labelled(row) for row in range(ROWS)]
+    trainer = DeviceTrainer(
+        tiny_gpt2(),
+        args,
+        collate,
+        train_dataset=data,
+        eval_dataset=data[:7],
+        compute_metrics=lambda result: predictions.append(result) or {},
+        callbacks=[Recorder()],
+    )
+    trainer.evaluate()  # Afterwards Accelerate takes the model for prepared, and would not share its gradients.
+    trainer.model.train()
+    events.clear()
+    trainer.train()
+    marks = list(events)
+    if args.should_save:
+        trainer.save_model()
+    group.barrier()
+    return {
+        "events": marks,
+        "state": (args.process_index, args.world_size, args.device.type),
+        "devices": {parameter.device.type for parameter in trainer.model.parameters()},
+        "rows": rows,
+        "weights": weights_of(trainer.model),
+        "logs": [(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry],
+        "logits": torch.tensor(predictions[-1].predictions),
+        "labels": torch.tensor(predictions[-1].label_ids),
+        "loaded": weights_of(type(trainer.model).from_pretrained(args.output_dir)),
+    }
+
+
+def trainer_resume():
+    def train(name, checkpoint=None):
+        model = tiny_gpt2(dropout=0.3)
+        model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda _, __, out: passes.append(out.dtype))
+        args = arguments(name, max_steps=3, save_steps=1, bf16=True, activation_checkpointing=True)
+        trainer = DeviceTrainer(model, args, train_dataset=[labelled(row) for row in range(8)])
+        trainer.train(checkpoint and str(FOLDER / "whole" / checkpoint))
+        return weights_of(trainer.model)
+
+    passes = []
+    whole = train("whole")
+    return {
+        "passes": list(passes),
+        "whole": whole,
+        "within_epoch": train("within", "checkpoint-1"),
+        "between_epochs": train("between", "checkpoint-2"),
+    }
+
+
+def trainer_arguments():
+    args = arguments("unused", device=device.name.upper())
+    copies = [copy.deepcopy(args), dataclasses.replace(args, seed=1)]
+    with args.main_process_first(local=False):
+        came_first = not (FOLDER / "first trainer").exists()
+        (FOLDER / "first trainer").touch()
+    return {
+        "copies": [each.device for each in copies] == [device.torch_device] * 2,
+        "json": json.loads(copies[1].to_json_string())["device"] == device.name,
+        "came_first": came_first,
+    }
+
+
+accelerators.register(Plugin())
+create_accelerator()
+device = accelerators.get_device()
+group = device.init_process_group()
+events, mark_step = [], device.mark_step
+device.mark_step = lambda: events.append("mark") or mark_step()
+
+SCENARIOS = (
+    accelerate_training,
+    accelerate_collectives,
+    accelerate_precision,
+    accelerate_resume,
+    accelerate_mistakes,
+    trainer_training,
+    trainer_resume,
+    trainer_arguments,
+)
+report = {scenario.__name__: scenario() for scenario in SCENARIOS}
+report |= {"device": device.name, "launcher_rank": group.ranks.rank}
+fresh_accelerator().end_training()
+report["ended"] = attempt(group.barrier)
+torch.save(report, FOLDER / f"report{group.rank}.pt")

@@ -1,0 +1,65 @@
+"""One job per machine trains with both Hugging Face adapters, since importing them is most of the cost."""
+
+import functools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.example import example_env
+from support.processes import REPOSITORY, run_ranks
+from support.tiny_models import with_support
+
+SCRIPT = REPOSITORY / "tests/integrations/huggingface_job.py"
+
+DEVICES = {  # Each machine's device, and its type.
+    "cpu": ("cpu", "cpu"),
+    "reversed": ("reversed", "cpu"),  # The job registers it. Its backend's ranks run against the launcher's.
+    "example": ("example", "cpu"),
+    "gaudi2-lazy": ("hpu", "hpu"),
+    "trn2-native": ("neuron", "neuron"),
+    "trn1-xla": ("neuron", "xla"),
+}
+MACHINES = [pytest.param(name, marks=[pytest.mark.xla] if name.endswith("xla") else []) for name in DEVICES]
+
+
+@dataclass
+class Job:
+    machine: str
+    device: str
+    device_type: str
+    ranks: list
+    """What each rank reported, in the backend's order."""
+
+
+def run_job(machine):
+    outcome = _run_once(machine)
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+@functools.cache
+def _run_once(machine):
+    env = with_support(_machine_env(machine)) | {"HF_HUB_OFFLINE": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in run_ranks(SCRIPT, 2, folder, env=env, timeout=550):
+                rank.check()
+        except (AssertionError, pytest.fail.Exception) as failure:
+            return failure
+        ranks = [torch.load(Path(folder, f"report{rank}.pt"), weights_only=False) for rank in range(2)]
+    return Job(machine, *DEVICES[machine], ranks)
+
+
+def _machine_env(machine):
+    if machine == "example":
+        return example_env()
+    if machine in ("cpu", "reversed"):
+        return {"ACCELERATORS_DEVICE": machine}
+    if machine == "trn1-xla":
+        # With torchrun's mark, merely importing transformers starts a process group on this stack.
+        return {"ACCELERATORS_SIMULATE": machine, "TORCHELASTIC_RUN_ID": "none", "GROUP_RANK": 0}
+    return {"ACCELERATORS_SIMULATE": machine}
