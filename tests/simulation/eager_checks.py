@@ -210,6 +210,18 @@ def check_modules_move_copy_and_save_with_their_ties():
     assert model.cpu()[1].weight.tolist() == expected
 
 
+def check_a_move_can_make_new_parameters():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    toy.keeps_parameters = False
+    try:
+        model.to(TOY)
+    finally:
+        toy.keeps_parameters = True
+    assert model[1].weight is not model[0].weight
+    assert torch.equal(model[1].weight, model[0].weight)
+
+
 def check_autocast_and_inference_mode():
     layer, data = nn.Linear(2, 2).to(TOY), on_toy([1.0, 2.0])
     with torch.inference_mode(), torch.autocast("toy", torch.bfloat16):

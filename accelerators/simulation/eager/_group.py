@@ -1,17 +1,23 @@
 """`StrictProcessGroup`: a vendor's collective library, with its limits, carried over gloo."""
 
+# torch declares each collective with convenience overloads, but calls a backend in one form only.
+# mypy: disable-error-code="override,assignment"
+
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from accelerators.simulation.eager import _internals
 from accelerators.simulation.eager._wire import Wire
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
 
 Tensors = Sequence[torch.Tensor]
 
@@ -46,8 +52,8 @@ class StrictProcessGroup(dist.ProcessGroup):
     missing: ClassVar[Collection[str]] = ()
     """Collectives that raise, by their names in torch.distributed: `"reduce"`, `"all_gather_into_tensor"`."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._wire = Wire(store, rank, size, timeout)
 
     @classmethod

@@ -48,13 +48,13 @@ def _support_storages(device: EagerDevice) -> None:
         content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         return content.to(target, copy=True).untyped_storage()
 
-    def restore(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+    def restore(storage: Any, location: str) -> torch.UntypedStorage | None:
         return copy_to(storage, torch.device(location)) if location.partition(":")[0] == device.name else None
 
     def clone(storage: torch.UntypedStorage) -> Any:
         return copy_to(storage, storage.device) if storage.device.type == device.name else stock_clone(storage)
 
-    stock_clone = torch.UntypedStorage.clone
+    stock_clone: Any = torch.UntypedStorage.clone
     torch.UntypedStorage.clone = clone  # type: ignore[method-assign,assignment]
     torch.serialization.register_package(0, lambda storage: None, restore)
 

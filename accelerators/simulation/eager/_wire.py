@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
 from accelerators.simulation.eager._memory import CPU
 
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
 
 class Wire:
     """Results are flat CPU tensors."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)  # type: ignore[attr-defined]
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._size = size
 
     def gather(self, tensor: torch.Tensor, counts: Sequence[int] | None = None) -> list[torch.Tensor]:
