@@ -35,8 +35,12 @@ def configure(
 
     wanted = {}
     for variable, origin, ops in ((BF16_LIST, "bf16_ops", bf16_ops), (FP32_LIST, "fp32_ops", fp32_ops)):
-        if ops is not None:
-            wanted[variable] = read_file(ops, origin) if isinstance(ops, str | os.PathLike) else read_names(ops, origin)
+        if isinstance(ops, str | os.PathLike):
+            wanted[variable] = read_file(ops, origin)
+            if not wanted[variable]:
+                raise ArgumentError(f"{ops} names no operator. Fill it in, or pass {origin}=[] to cast none.")
+        elif ops is not None:
+            wanted[variable] = read_names(ops, origin)
     if not wanted:
         return
     lists = {name: read_file(os.environ[name], name) for name in _named(os.environ) if name not in wanted} | wanted

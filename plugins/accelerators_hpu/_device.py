@@ -45,11 +45,12 @@ class Gaudi(BaseDevice):
         model = mode = None
         try:
             cards = find_cards(self.host)
-            model, mode = cards[0].model, installed_mode(self.host)
+            model = cards[0].model
+            mode = installed_mode(self.host)
             count = self._count_usable(cards)
         except DeviceUnavailableError as error:
             assert error.probe
-            return dataclasses.replace(error.probe, model=model, stack=mode)
+            return dataclasses.replace(error.probe, model=model or error.probe.model, stack=mode)
         return Probe(Status.available, count=count, model=model, stack=mode)
 
     @property

@@ -42,9 +42,11 @@ class Card(NamedTuple):
     state: str
 
 
-def unusable(status: Status, reason: str, remedy: str | None = None) -> DeviceUnavailableError:
+def unusable(
+    status: Status, reason: str, remedy: str | None = None, model: str | None = None
+) -> DeviceUnavailableError:
     """An error that carries the probe to report."""
-    probe = Probe(status, count=0, reason=reason, remedy=remedy)
+    probe = Probe(status, count=0, model=model, reason=reason, remedy=remedy)
     return DeviceUnavailableError(f"{reason}. {remedy}" if remedy else f"{reason}.", probe)
 
 
@@ -64,6 +66,7 @@ def find_cards(host: Host) -> list[Card]:
             + (f" (the container runtime says: {complaint})" if complaint else ""),
             "Start the container with --runtime=habana -e HABANA_VISIBLE_DEVICES=all, "
             "or ask Kubernetes for the resource habana.ai/gaudi.",
+            known[0].model,
         )
     for address in host.list(_PCI):
         if _text(host, f"{_PCI}/{address}/vendor") == _HABANA and (model := _model(host, f"{_PCI}/{address}")):
@@ -71,6 +74,7 @@ def find_cards(host: Host) -> list[Card]:
                 Status.no_driver,
                 f"A {model} card is on the PCI bus at {address}, but the habanalabs driver has not taken it",
                 "Install habanalabs-dkms for the running kernel, then run: sudo modprobe habanalabs",
+                model,
             )
     raise unusable(Status.no_hardware, "No Gaudi card was found")
 

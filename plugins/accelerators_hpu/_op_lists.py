@@ -88,7 +88,9 @@ def _decode(content: bytes) -> str:
     elif b"\0" in content[:2]:
         encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     else:
-        encoding = "utf-8"
+        with suppress(UnicodeDecodeError):
+            return content.decode("utf-8")
+        encoding = "cp1252"
     return content.decode(encoding, errors="replace")
 
 

@@ -25,7 +25,8 @@ class Machine(NamedTuple):
         return not self.release.startswith("1.20.")
 
     def snapshot(self) -> dict[str, Any]:
-        files, links = {}, {}
+        files: dict[str, str] = {}
+        links = {}
         for index, module in enumerate(MODULE_IDS):
             address = f"0000:{0x19 + 0x1A * index:02x}:00.0"
             folder = f"/sys/bus/pci/devices/{address}"

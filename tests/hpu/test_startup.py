@@ -1,0 +1,109 @@
+"""What can happen between the start of a process and the claim of its card, on the simulated machines."""
+
+import json
+import textwrap
+
+from support.hpu import simulate
+from support.mpi import OPENMPI
+from support.processes import python, require_programs, run
+
+_PRELUDE = """
+import json, os, warnings
+from accelerators import AcceleratorError, Ranks, get_device
+from accelerators_hpu import configure
+
+def refusal(function, *args, **options):
+    try:
+        function(*args, **options)
+    except AcceleratorError as error:
+        return f"{type(error).__name__}: {error}"
+
+def report(*facts):
+    os.write(1, json.dumps(facts, default=str).encode() + b"\\n")
+
+device = get_device()
+"""
+
+
+def script(body):
+    return _PRELUDE + textwrap.dedent(body)
+
+
+def test_settings_that_come_too_late_are_refused():
+    body = """
+        import torch
+        late_list = refusal(configure, bf16_ops=["mm"])
+        os.environ["PT_HPU_LAZY_MODE"] = "1"
+        late_mode = refusal(device.activate)
+        del os.environ["PT_HPU_LAZY_MODE"]
+        wrapped = torch.tensor(2**40 + 6).to("hpu").item()
+        os.environ.update(PT_ENABLE_INT64_SUPPORT="1", HABANA_VISIBLE_MODULES="4,5")
+        late_module = refusal(device.activate)
+        del os.environ["HABANA_VISIBLE_MODULES"]
+        late_int64 = refusal(device.activate)
+        os.environ["PT_ENABLE_INT64_SUPPORT"] = "0"
+        report(late_list, late_mode, wrapped, late_module, late_int64, refusal(device.activate))
+    """
+    (found,) = simulate("gaudi3-eager", script(body), {"PT_ENABLE_INT64_SUPPORT": 0})
+    late_list, late_mode, wrapped, late_module, late_int64, consistent = found
+    assert "ArgumentError: It is too late" in late_list
+    assert "already loaded in eager mode" in late_mode
+    assert wrapped == 6
+    assert "PlacementError: This process already holds the first Gaudi card" in late_module
+    assert "stores int64 as int32" in late_int64
+    assert consistent is None
+
+
+def test_lists_and_untidy_switches_reach_the_vendor():
+    body = """
+        configure(bf16_ops=["mm\\r", "adddmm"], fp32_ops=["linear "])
+        with warnings.catch_warnings(record=True) as caught:
+            device.activate()
+        import torch
+        from habana_frameworks.torch.utils.internal import is_lazy
+        data = torch.ones(2, 2, device="hpu")
+        with device.autocast():
+            results = data.mm(data), torch.nn.functional.linear(data.bfloat16(), data), data.softmax(0)
+        messages = " ".join(str(each.message) for each in caught)
+        report([each.dtype for each in results], messages, is_lazy(), os.environ["HLS_MODULE_ID"], "RANK" in os.environ)
+    """
+    env = {"PT_HPU_LAZY_MODE": "0\r", "HABANA_VISIBLE_MODULES": "5, 4"}
+    ((dtypes, warned, *rest),) = simulate("gaudi2-lazy", script(body), env)
+    assert dtypes == ["torch.bfloat16", "torch.float32", "torch.float32"]
+    assert "no operator named adddmm," in warned
+    assert rest == [False, "5", False]
+
+
+def test_two_ranks_on_one_card_are_told_why(tmp_path):
+    body = """
+        os.environ["PT_ENABLE_INT64_SUPPORT"] = "1"
+        at_the_meeting = refusal(device.init_process_group)
+        import torch
+        store = torch.distributed.FileStore(os.environ["STORE"], 2)
+        alone = refusal(device.activate)
+        store.set(os.environ["RANK"], "tried")
+        store.wait(["0", "1"])
+        report(at_the_meeting, alone or device.to(torch.tensor(2**40)).item())
+    """
+    env = {"HLS_MODULE_ID": 3, "HABANA_VISIBLE_MODULES": "2,3", "STORE": tmp_path / "store"}
+    winner, loser = sorted(simulate("gaudi2-lazy", script(body), env, env), key=lambda found: str(found[1]))
+    for at_the_meeting, _ in (winner, loser):
+        assert "PlacementError" in at_the_meeting
+        assert "HLS_MODULE_ID=3" in at_the_meeting
+    assert winner[1] == 2**40
+    assert "could not claim module 3" in loser[1]
+
+
+def test_under_mpirun_with_torch_imported_first():
+    body = """
+        import torch
+        written = [os.environ[name] for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")]
+        with device.init_process_group() as group:
+            total = group.all_reduce(device.to(torch.tensor(2**24 + group.rank))).item()
+            report(os.environ["HLS_MODULE_ID"], written, group.ranks.launcher, group.ranks.master_port != 12345, total)
+    """
+    require_programs(OPENMPI[0])
+    env = {"ACCELERATORS_SIMULATE": "gaudi3-eager", "HABANA_VISIBLE_MODULES": "4,7"}
+    lines = run([*OPENMPI, "-n", 2, *python(script(body))], env=env).check().stdout.splitlines()
+    common = [["localhost", "12345", "2"], "openmpi", True, 2**25 + 1]
+    assert sorted(map(json.loads, lines)) == [["4", *common], ["7", *common]]
