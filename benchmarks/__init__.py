@@ -1,0 +1,1 @@
+"""What the library costs, beside what it replaces. Run `nox -s bench`."""

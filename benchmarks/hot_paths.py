@@ -1,0 +1,121 @@
+"""What a training loop calls at every step, on two gloo ranks."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from benchmarks.timing import Figure, listed, medians, on_two_ranks
+
+if TYPE_CHECKING:
+    from accelerators import Group
+
+Contenders = dict[str, Callable[[], object]]
+
+
+def measure() -> Iterator[Figure]:
+    large, step, metrics, move = on_two_ranks(__name__)
+    yield Figure("all_reduce of 4 MiB", large["ours"] / large["torch"], "x torch", 1.05, listed(large))
+    yield Figure("Training step", step["ours"] / step["torch"], "x hand-written DDP", 1.02, listed(step))
+    for work, seconds, limit in (("Reducing 64 metrics", metrics, 10), ("to() on 16 tensors", move, 1.5)):
+        speedup = seconds["Accelerate"] / seconds["ours"]
+        yield Figure(work, speedup, "x faster than Accelerate", limit, listed(seconds), more_is_better=True)
+
+
+def _reductions(group: Group, accelerator: Any, fabric: Any, data: Any, flat: Callable[[], Any]) -> Contenders:
+    import torch.distributed as dist
+
+    return {
+        "ours": lambda: group.all_reduce(data),
+        "torch": lambda: dist.all_reduce(flat()),
+        "Accelerate": lambda: accelerator.reduce(data, "sum"),
+        "Fabric": lambda: fabric.all_reduce(data, reduce_op="sum"),
+    }
+
+
+def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
+    import torch
+    from torch import nn
+
+    device = group.device
+    batch = {"inputs": torch.randn(32, 256), "targets": torch.randn(32, 256)}
+
+    def network() -> nn.Module:
+        return nn.Sequential(nn.Linear(256, 384), nn.ReLU(), nn.Linear(384, 256))
+
+    def trainer(model: Any, move: Any, autocast: Any, backward: Any, update: Any) -> Callable[[], None]:
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def step() -> None:
+            moved = move(batch)
+            with autocast():
+                loss = nn.functional.mse_loss(model(moved["inputs"]), moved["targets"])
+            backward(loss)
+            update(optimizer)
+            optimizer.zero_grad()
+
+        return step
+
+    def by_hand(data: Any) -> Any:
+        return {name: tensor.to("cpu") for name, tensor in data.items()}
+
+    def bfloat16() -> Any:
+        return torch.autocast("cpu", torch.bfloat16)
+
+    def plain(optimizer: Any) -> None:
+        optimizer.step()
+
+    from accelerate.utils import send_to_device
+
+    backward, ddp = torch.Tensor.backward, nn.parallel.DistributedDataParallel
+    return {
+        "ours": trainer(device.data_parallel(device.to(network())), device.to, device.autocast, backward, device.step),
+        "torch": trainer(ddp(network()), by_hand, bfloat16, backward, plain),
+        "Accelerate": trainer(
+            accelerator.prepare(network()),
+            lambda data: send_to_device(data, accelerator.device),
+            accelerator.autocast,
+            accelerator.backward,
+            plain,
+        ),
+        "Fabric": trainer(fabric.setup(network()), fabric.to_device, fabric.autocast, fabric.backward, plain),
+    }
+
+
+def _on_each_rank() -> None:
+    import torch
+    from accelerate import Accelerator
+    from accelerate.utils import send_to_device
+    from lightning.fabric import Fabric
+
+    from accelerators import get_device
+
+    with get_device("cpu").init_process_group() as group:
+        accelerator = Accelerator(cpu=True, mixed_precision="bf16")
+        fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp", precision="bf16-mixed")
+        fabric.launch()
+        if not accelerator.num_processes == fabric.world_size == 2:
+            raise SystemExit("A framework runs alone, so its times would mean nothing.")
+        large = torch.zeros(2**20)  # Zeros, since Fabric adds in place.
+        metrics = {f"metric {index}": torch.zeros(()) for index in range(64)}
+        batch = {f"input {index}": torch.ones(8, 8) for index in range(16)}
+        cpu = accelerator.device
+        moves: Contenders = {
+            "ours": lambda: group.device.to(batch),
+            "torch": lambda: {name: tensor.to(cpu) for name, tensor in batch.items()},
+            "Accelerate": lambda: send_to_device(batch, cpu),
+            "Fabric": lambda: fabric.to_device(batch),
+        }
+        results = [
+            medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=300, calls=3),
+            medians(_steps(group, accelerator, fabric), rounds=400, calls=3),
+            medians(_reductions(group, accelerator, fabric, metrics, lambda: torch.stack([*metrics.values()])), 100, 3),
+            medians(moves, rounds=100, calls=100),
+        ]
+        if group.rank == 0:
+            print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    _on_each_rank()

@@ -1,0 +1,73 @@
+"""The meeting's traffic as the job grows: ranks are threads, each with its own connection to one real store."""
+
+from __future__ import annotations
+
+import resource
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+from benchmarks.timing import Figure
+
+_FEW, _MANY = 64, 640
+
+
+def measure() -> Iterator[Figure]:
+    few, many = traffic(_FEW), traffic(_MANY)
+    for index, what in enumerate(("operations", "bytes")):
+        detail = f"{few[index]:,} at {_FEW} ranks, {many[index]:,} at {_MANY}"
+        yield Figure(f"The meeting, store {what}", many[index] / few[index], "x for 10 x the ranks", 12, detail)
+
+
+class _CountingStore:
+    def __init__(self, store: Any, sizes: list[int], noticed: threading.Event) -> None:
+        self._store, self._sizes, self._noticed = store, sizes, noticed
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def counted(*arguments: Any) -> Any:
+            result = getattr(self._store, name)(*arguments)
+            self._sizes.append(
+                sum(len(part if isinstance(part, bytes) else str(part)) for part in (*arguments, result))
+            )
+            if name == "set":
+                self._noticed.set()
+            return result
+
+        return counted
+
+
+def traffic(world_size: int) -> tuple[int, int]:
+    """Operations and bytes, over all ranks and every round."""
+    import torch.distributed as dist
+
+    from accelerators import Host, Ranks, get_device
+    from accelerators.distributed.formation import meet
+    from accelerators.distributed.meeting import Meeting
+    from accelerators.distributed.venue import Venue
+
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    patience = timedelta(minutes=5)
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=patience)
+    sizes: list[int] = []
+    opened = threading.Event()
+    device: Any = get_device("cpu", host=Host.from_snapshot({"version": 1}))
+
+    def connect() -> Any:
+        return _CountingStore(dist.TCPStore("127.0.0.1", server.port, timeout=patience), sizes, opened)
+
+    def attend(rank: int, store: Any) -> None:
+        if rank:
+            opened.wait()  # Before that a rank polls, which depends on time and not on the size of the job.
+        meeting = Meeting(Venue(store, connect, "the store"), rank, world_size, None, patience.total_seconds())
+        meet(meeting, device, Ranks(rank, world_size))
+        meeting.round("activate")
+        meeting.round("start the backend")
+        meeting.leave(tally="started")
+
+    stores = [connect() for _ in range(world_size)]
+    with ThreadPoolExecutor(world_size) as pool:
+        list(pool.map(attend, range(world_size), stores))
+    return len(sizes), sum(sizes)
