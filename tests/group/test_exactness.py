@@ -1,0 +1,103 @@
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+from accelerators import DTypePolicy
+from accelerators.distributed import reductions
+from support.processes import run_python, run_ranks
+
+SCRIPT = Path(__file__).with_name("exactness.py")
+FLOAT32_ONLY = DTypePolicy(reducible=frozenset({"float32"}))
+INT32_AT_MOST = DTypePolicy(reducible=frozenset({"float32", "int32"}))
+
+
+def preset(name, world_size, rounds):
+    return pytest.param(name, world_size, rounds, marks=pytest.mark.xla if "xla" in name else pytest.mark.presets)
+
+
+@pytest.mark.parametrize(
+    ("machine", "world_size", "rounds"),
+    [
+        ("", 2, 25),
+        ("", 3, 25),
+        preset("gaudi2-lazy", 2, 5),
+        preset("gaudi2-lazy", 3, 5),
+        preset("gaudi3-eager", 3, 5),
+        preset("trn2-native", 2, 5),
+        preset("tpu-v6e-native", 4, 2),
+        preset("trn1-xla", 2, 1),
+        preset("trn1-xla", 3, 1),
+        preset("tpu-v4-xla", 2, 1),
+    ],
+)
+def test_collectives_match_exact_arithmetic(machine, world_size, rounds):
+    finished = run_ranks(SCRIPT, world_size, rounds, env={"ACCELERATORS_SIMULATE": machine})
+    assert not any(rank.returncode for rank in finished), "\n".join(rank.stderr[-3000:] for rank in finished)
+
+
+class WholeJob:
+    """A wire for all ranks at once, whose values lie side by side. It adds them one by one, in their dtype."""
+
+    def __init__(self, policy, size, numbers):
+        self.policy, self.size, self.numbers = policy, size, numbers
+        self.sent_per_number = 0
+
+    def reduce(self, flat, op):
+        assert op == "sum" and str(flat.dtype).removeprefix("torch.") in self.policy.reducible
+        by_rank = flat.view(-1, self.size, self.numbers)
+        self.sent_per_number += len(by_rank)
+        total = torch.zeros_like(by_rank[:, 0])
+        for addend in by_rank.unbind(1):
+            total += addend
+        return total.unsqueeze(1).expand_as(by_rank).flatten()
+
+
+@pytest.mark.parametrize("policy", [FLOAT32_ONLY, INT32_AT_MOST], ids=["float32", "int32"])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("world_size", [1, 2, 255, 4095, 4096])
+def test_limbs_add_exactly_in_a_large_job(policy, dtype, world_size):
+    if dtype == torch.int32 and policy is INT32_AT_MOST:
+        dtype = torch.int8  # The backend would add that one itself.
+    rng, limits = random.Random(world_size), torch.iinfo(dtype)
+    ones = max(-1, limits.min) or limits.max
+    rows = [
+        [limits.max, limits.min, ones, *(rng.randint(limits.min, limits.max) for _ in range(5))]
+        for _ in range(world_size)
+    ]
+    totals, flat = [sum(column) for column in zip(*rows, strict=True)], torch.tensor(rows, dtype=dtype).flatten()
+    wire = WholeJob(policy, world_size, len(totals))
+
+    wrapped = [(total - limits.min) % 2**limits.bits + limits.min for total in totals]
+    assert reductions.reduce(wire, flat, "sum")[: len(totals)].tolist() == wrapped
+    assert wire.sent_per_number <= 6, "traffic must not grow with the job, as it would by gathering"
+    means = reductions.reduce(wire, flat, "mean")[: len(totals)].tolist()
+    assert means == pytest.approx([total / world_size for total in totals], rel=3e-7)
+
+
+@pytest.mark.xla
+def test_lazy_tensors_stay_in_the_graph():
+    script = """
+        import torch, torch_xla
+        from torch_xla.debug import metrics
+        from accelerators import DTypePolicy
+        from accelerators.distributed import moves, reductions
+
+        class Echo:
+            policy = DTypePolicy(reducible=frozenset({"float32"}), gatherable=frozenset(), broadcastable=frozenset())
+            rank, size = 0, 2
+            reduce = broadcast = staticmethod(lambda flat, argument: flat)
+            gather = staticmethod(lambda flat: torch.stack([flat, flat]))
+
+        for dtype in (torch.bool, torch.int16, torch.int32, torch.int64, torch.bfloat16, torch.float32):
+            flat = torch.ones(3, dtype=dtype).to("xla")
+            for op in ("sum", "mean", "min", "max"):
+                assert reductions.reduce(Echo, flat, op).device == flat.device
+            if not dtype.is_floating_point:
+                moves.gather(Echo, flat), moves.broadcast(Echo, flat, 1)
+        assert not metrics.executed_fallback_ops() and not metrics.metric_data("ExecuteTime"), metrics.metrics_report()
+        (flat + 1).cpu()
+        assert metrics.metric_data("ExecuteTime"), "a read to the host must show"
+    """
+    run_python(script, env={"PJRT_DEVICE": "CPU"}).check()
