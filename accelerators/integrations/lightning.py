@@ -53,9 +53,10 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         self._checkpoint_io = io
 
     def setup_environment(self) -> None:
-        if self.world_size > 1:
-            reset_seed()
         super().setup_environment()
+        if self.world_size > 1:
+            reset_seed()  # Only now, since seeding starts some runtimes.
+            self._follow_seed()
         adapt_trainer(self._module.trainer, self._device)
 
     def setup(self, trainer: Trainer) -> None:

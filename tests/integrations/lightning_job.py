@@ -153,6 +153,7 @@ def fit():
     )
     return model.facts | {
         "rank": trainer.global_rank,
+        "name": get_device().name,
         "local_rank": trainer.local_rank,
         "world_size": trainer.world_size,
         "seen": model.seen,

@@ -37,6 +37,13 @@ def test_parameters_and_batches_are_on_the_device(run, reports):
         assert report["tied"] and report["tied_afterwards"]
 
 
+@pytest.mark.parametrize("run", ["example"])
+def test_a_strangers_plugin_makes_the_steps(reports):
+    for report in reports("fit"):
+        assert report["name"] == "example"
+        assert "step" in report["events"]
+
+
 @runs_with("fit")
 def test_ranks_split_the_data(reports):
     assert sorted(index for report in reports("fit") for index in report["seen"]) == list(range(16))

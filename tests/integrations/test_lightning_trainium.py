@@ -10,14 +10,9 @@ from support.processes import python, run
 pytestmark = [pytest.mark.frameworks, pytest.mark.xla]
 
 PRELUDE = """
-import json, logging, sys
+import json, logging
 from pathlib import Path
 from unittest import mock
-
-import requests
-
-# torch_xla's way to the metadata server. Nothing here sends a request.
-lookup = mock.patch.object(requests, "get", side_effect=requests.ConnectionError("mocked")).start()
 
 import lightning
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -33,6 +28,9 @@ quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False
 """
 
 START_UP = """
+from torch_xla._internal import tpu
+
+lookup = mock.patch.object(tpu, "_get_metadata", side_effect=ConnectionError("mocked")).start()
 messages = []
 handler = logging.Handler()
 handler.emit = lambda record: messages.append(record.getMessage())
@@ -78,7 +76,7 @@ def test_start_up_neither_announces_a_tpu_nor_asks_a_metadata_server(tmp_path):
     assert "TPU" not in json.dumps(report["ours"]["messages"])
     assert sum(message.startswith("Using neuron") for message in report["ours"]["messages"]) == 2
     # Without the strategy both happen, so the checks above can fail.
-    assert any("metadata" in address for address in report["stock"]["lookups"])
+    assert report["stock"]["lookups"] == ["tpu-env"]
     assert "TPU" in json.dumps(report["stock"]["messages"])
 
 

@@ -31,7 +31,7 @@ RUNS = {
     "cpu-two-nodes": Run("cpu", "nodes", scenarios=_TRAINING),
     "gaudi2-lazy": Run("hpu", "devices", "gaudi2-lazy", refused_precisions=frozenset({"64-true"})),
     "trn2-native": Run("neuron", "torchrun", "trn2-native", refused_precisions=frozenset({"64-true"})),
-    "example": Run("example", "variables", scenarios=(*_TRAINING, "evaluate", "fabric_collectives")),
+    "example": Run("cpu", "variables", scenarios=(*_TRAINING, "evaluate", "fabric_collectives")),
     "trn1-xla": Run("xla", "devices", "trn1-xla", refused_precisions=frozenset({"16-mixed", "64-true"})),
     "tpu-v4-xla": Run("xla", "variables", "tpu-v4-xla", _TRAINING),
 }
