@@ -83,6 +83,10 @@ def _add_integers(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
     policy, bits = wire.policy, integer_bits(flat.dtype)
     carrier, exact_bits = _widest_carrier(policy)
     width = limbs.limb_width(exact_bits, wire.size)
+    precision = torch.float64 if is_native(policy, "float64") else torch.float32
+    if op == "mean" and precision == torch.float32:
+        # The digits of a small negative total cancel each other, so none may be rounded.
+        width = min(width, _EXACT_BITS["float32"])
     working = torch.int64 if torch.int64 in (carrier, flat.dtype) else torch.int32
     rows = limbs.split(flat.to(working), bits, width, signed=flat.dtype.is_signed)
     sums = wire.reduce(rows.flatten().to(carrier), "sum")
@@ -90,7 +94,6 @@ def _add_integers(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
         sums = sums.cpu()
     digits = limbs.carry(sums.to(working).view(rows.shape), width)
     if op == "mean":
-        precision = torch.float64 if is_native(policy, "float64") else torch.float32
         return (limbs.join_as_float(digits, width, precision) / wire.size).to(torch.float32)
     total = limbs.join(digits, width)
     if flat.dtype == torch.bool:
