@@ -81,7 +81,7 @@ def _shallow_copy(container: Any) -> Any:
     attributes = getattr(container, "__dict__", {})
     if attributes is container:
         clone.__dict__ = clone
-    elif not isinstance(container, (dict, list)):
+    elif attributes and not isinstance(container, (dict, list)):
         vars(clone).update(
             {name: copy.copy(item) for name, item in attributes.items() if isinstance(item, (dict, list))}
         )

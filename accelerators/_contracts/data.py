@@ -77,7 +77,8 @@ def checkpoint(trial: Trial) -> str:
         save_checkpoint({"model": model.state_dict(), "random": trial.device.get_rng_state()}, path)
         trial.expect_equal("the list of files written", os.listdir(folder), ["last.pt"] * (trial.rank == 0))
         if trial.rank == 0:
-            saved = torch.load(path, weights_only=True)["model"]
+            # A vendor's import can replace torch.load with one that accepts more.
+            saved = torch.serialization.load(path, weights_only=True)["model"]
             trial.expect(saved["0.weight"].is_cpu, "the checkpoint holds a device tensor")
             trial.expect_equal("a saved weight", saved["0.weight"], expected)
             trial.expect(saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr(), "saving untied two weights")

@@ -72,6 +72,10 @@ class RecordingHost(HostView):
         """Note that the path exists, and each link on the way to it. Returns where it really is."""
         if not self._inner.exists(path):
             return None
+        if re.match("[A-Za-z]:/", path):
+            # A snapshot's paths start at the root, which is also where a replay looks for a Windows drive.
+            self._files.setdefault(f"/{path}", "")
+            return f"/{path}"
         real = "/" if path.startswith("/") else self._inner.resolve(".") or "/"
         for name in filter(None, path.split("/")):
             step = posixpath.normpath(posixpath.join(real, name))
