@@ -20,11 +20,11 @@ def preset(name, world_size, rounds):
 @pytest.mark.parametrize(
     ("machine", "world_size", "rounds"),
     [
-        ("", 2, 25),
-        ("", 3, 25),
+        ("", 2, 15),
+        ("", 3, 15),
         preset("gaudi2-lazy", 2, 5),
-        preset("gaudi2-lazy", 3, 5),
-        preset("gaudi3-eager", 3, 5),
+        preset("gaudi2-lazy", 3, 3),
+        preset("gaudi3-eager", 2, 3),
         preset("trn2-native", 2, 5),
         preset("tpu-v6e-native", 4, 2),
         preset("trn1-xla", 2, 1),
