@@ -11,7 +11,7 @@ from accelerators.integrations._extras import needs_extra
 with needs_extra("lightning"):
     from lightning.fabric.connector import _Connector
     from lightning.fabric.plugins import CheckpointIO
-    from lightning.fabric.strategies import DDPStrategy
+    from lightning.fabric.strategies.ddp import DDPStrategy
     from lightning.fabric.strategies.strategy import _BackwardSyncControl
     from lightning.fabric.utilities.optimizer import _optimizer_to_device
 
@@ -114,7 +114,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
 
     def _configure_launcher(self) -> None:
         self._plan(self.precision)
-        self._backward_sync_control = _MicroBatches(self._device)  # type: ignore[assignment]
+        self._backward_sync_control = _MicroBatches(self._device)
         if self.world_size > 1:
             super()._configure_launcher()
 

@@ -12,7 +12,8 @@ from typing import Any
 
 from lightning.fabric.connector import _convert_precision_to_unified_args
 from lightning.fabric.plugins import Precision
-from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
 from accelerators import ArgumentError, Device
 from accelerators.integrations._lightning.accelerator import DeviceAccelerator

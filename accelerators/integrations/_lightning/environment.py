@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 
 from accelerators.integrations._lightning.job import Job
 

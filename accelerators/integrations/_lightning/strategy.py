@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.plugins import Precision
-from lightning.fabric.plugins.environments import ClusterEnvironment, SLURMEnvironment
-from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_only
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
+from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from torch.nn.parallel import DistributedDataParallel
 
 from accelerators import ArgumentError, Device, get_device
@@ -113,7 +114,7 @@ class SharedStrategy:
 
     def _publish_ranks(self) -> None:
         self._parallel_devices, self._num_nodes = list(range(self._job.processes)), self._job.nodes
-        rank_zero_only.rank = self._job.rank
+        rank_zero_only.rank = self._job.rank  # type: ignore[attr-defined]
 
     def _announce(self) -> None:
         probe, size = self._device.probe(), self._job.ranks.world_size

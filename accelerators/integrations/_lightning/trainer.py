@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer import setup
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torchmetrics import Metric
@@ -34,14 +35,14 @@ def adapt_trainer(trainer: Trainer, device: Device) -> None:
         loop.inference_mode = False  # Lazy tensors and some backends need the version counters that it drops.
     # Lightning broadcasts an int64 on the device before each batch and waits for it, which stalls a lazy device.
     termination = _Termination(trainer)
-    vars(trainer.fit_loop.epoch_loop)["_broadcast_sigterm_tensor"] = termination.stop_if_signalled
-    vars(trainer._signal_connector)["_sigterm_notifier_fn"] = termination.note
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = termination.stop_if_signalled  # type: ignore[method-assign]
+    trainer._signal_connector._sigterm_notifier_fn = termination.note  # type: ignore[method-assign,assignment]
     if trainer.world_size == 1:
         trainer._accelerator_connector.use_distributed_sampler = False  # It would reorder the user's batches.
     if device.dry_run:
         for callback in trainer.checkpoint_callbacks:
-            if getattr(callback, "save_last", None) == "link":
-                vars(callback)["save_last"] = True  # The link would replace a real one, and point to no file.
+            if isinstance(callback, ModelCheckpoint) and callback.save_last == "link":
+                callback.save_last = True  # The link would replace a real one, and point to no file.
 
 
 def route_metrics(module: torch.nn.Module, device: Device) -> list[Metric]:
