@@ -43,7 +43,8 @@ def examine(name: str, snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         "probe": list(_probes(device, snapshots)),
         "place": list(_placements(device)),
     }
-    return {"problems": problems, "several": _planning.fewest_several(device)}
+    # A wrong placement must not pass for a machine with too few devices, which skips the tests of several ranks.
+    return {"problems": problems, "several": _planning.fewest_several(device) or (2 if problems["place"] else None)}
 
 
 def side_effects(action: Callable[[], object]) -> list[str]:

@@ -130,7 +130,7 @@ def test_the_default_placement():
 
 def plugin(name, *, priority=100, probe="return Probe('available', 1, model=__name__)"):
     return f"""
-        from accelerators import *
+        from accelerators import BaseDevice, Probe, get_device, hookimpl, register
         class Mine(BaseDevice):
             name, device_type, distributed_backend, priority = {name!r}, "cpu", "gloo", {priority}
             def probe(self):
@@ -147,7 +147,7 @@ def hook(body, name="accelerators_devices(host)"):
 
 REPORT = """
     import json, sys, warnings
-    from accelerators import *
+    from accelerators import AcceleratorError, get_device, list_devices
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

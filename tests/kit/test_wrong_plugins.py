@@ -9,7 +9,7 @@ from support.example import plugins_env
 
 TEMPLATE = """
 import os, socket, subprocess
-from accelerators import *
+from accelerators import BaseDevice, Placement, Probe, hookimpl
 
 class Sound(BaseDevice):
     name, device_type, distributed_backend = "wrong", "cpu", "gloo"
