@@ -1,0 +1,127 @@
+"""The driver behind test_ray.py. Its workers report into files, and the tests judge."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import ray
+import ray.train
+import torch
+from ray.train.torch import TorchTrainer
+
+from accelerators import get_device, load_checkpoint, save_checkpoint
+from accelerators.integrations.ray import DeviceConfig
+from support.tiny_models import TOKENS, Bigram, weights_of
+
+
+def loop(run):
+    device, context = get_device(), ray.train.get_context()
+    was_live = torch.distributed.is_initialized()
+    group = device.init_process_group()
+    report = {
+        "was_live": was_live,
+        "device": device.name,
+        "ranks": (group.ranks.rank, group.world_size),
+        "ray_ranks": (context.get_world_rank(), context.get_world_size()),
+        "physical": device.place(group.ranks).physical,
+        "assigned": [each for ids in ray.get_runtime_context().get_accelerator_ids().values() for each in ids],
+        "dry_run": device.dry_run,
+        "plain": train(device, group, run),
+    }
+    if run.get("lightning"):
+        report["lightning"] = train_with_lightning()
+    torch.save(report, Path(run["folder"], f"report{group.rank}.pt"))
+
+
+def train(device, group, run):
+    model, first_step, rows = device.to(Bigram(seed=group.rank)), 0, []
+    if checkpoint := ray.train.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            state = load_checkpoint(Path(folder, "state.pt"))
+        model.load_state_dict(state["model"])
+        first_step = state["step"] + 1
+    replica, optimizer = device.data_parallel(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(first_step, 4):
+        if run.get("die") and (step, group.rank, first_step) == (2, 1, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        batch = TOKENS[4 * step : 4 * step + 4][group.rank :: 2]
+        rows += batch[:, 0].tolist()
+        replica(device.to(batch)).backward()
+        device.step(optimizer)
+        optimizer.zero_grad()
+        if run.get("die") and step == 1:
+            with tempfile.TemporaryDirectory() as folder:
+                save_checkpoint({"model": model.state_dict(), "step": step}, Path(folder, "state.pt"))
+                ray.train.report({}, ray.train.Checkpoint.from_directory(folder) if group.rank == 0 else None)
+            ray.train.get_all_reported_checkpoints()  # Waits until Ray has taken note of it.
+    return summary(model, rows)
+
+
+def train_with_lightning():
+    import lightning
+
+    from accelerators.integrations.lightning import DeviceStrategy
+
+    rows, summaries = [], []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Bigram()
+
+        def training_step(self, batch):
+            rows.extend(batch.cpu()[:, 0].tolist())
+            return self.model(batch)
+
+        def on_train_end(self):
+            summaries.append(summary(self.model, rows))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    trainer = lightning.Trainer(strategy=DeviceStrategy(), max_epochs=1, barebones=True)
+    trainer.fit(Module(), torch.utils.data.DataLoader(TOKENS, batch_size=2))
+    return summaries[0]
+
+
+def summary(model, rows):
+    return {"rows": rows, "weights": weights_of(model), "devices": {each.device.type for each in model.parameters()}}
+
+
+def fit(name, run):
+    folder = Path(sys.argv[1], name)
+    folder.mkdir()
+    trainer = TorchTrainer(
+        loop,
+        train_loop_config=run | {"folder": str(folder)},
+        torch_config=DeviceConfig(**run.get("config", {})),
+        scaling_config=ray.train.ScalingConfig(
+            num_workers=run.get("workers", 2), resources_per_worker=run.get("needs")
+        ),
+        run_config=ray.train.RunConfig(
+            storage_path=str(folder),
+            failure_config=ray.train.FailureConfig(max_failures=int(run.get("die", 0))),
+            worker_runtime_env={"env_vars": run.get("env", {})},
+        ),
+    )
+    try:
+        trainer.fit()
+    except ray.train.TrainingFailedError as error:
+        return str(error)
+    finally:
+        if cache := run.get("env", {}).get("NEURON_COMPILE_CACHE_URL"):
+            graphs = {graph.name: (graph / "model.neff").exists() for graph in Path(cache).glob("*/MODULE_*")}
+            (folder / "graphs.json").write_text(json.dumps(graphs))
+    return None
+
+
+# With any TPU, declared or found, a node asks a metadata server about it.
+ray.init("local", num_cpus=4, resources={"neuron_cores": 4, "HPU": 4, "TPU": 0}, include_dashboard=False)
+# Another job holds the first two of each, so a worker that went by its local rank would take the wrong one.
+assert ray.util.placement_group([{"neuron_cores": 2, "HPU": 2}]).wait(300)
+errors = {name: fit(name, run) for name, run in json.loads(sys.argv[2]).items()}
+ray.shutdown()
+Path(sys.argv[1], "errors.json").write_text(json.dumps(errors))
