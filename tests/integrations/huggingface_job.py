@@ -167,11 +167,10 @@ def accelerate_resume():
     uninterrupted = step()
     accelerator, model, optimizer = start(7)
     accelerator.load_state(FOLDER / "state")
-    momentum = torch.load(FOLDER / "state/optimizer.bin", weights_only=True)["state"][0]["momentum_buffer"]
     return {
         "saved": saved,
         "file": load_file(FOLDER / "model/model.safetensors"),
-        "momentum_device": momentum.device.type,
+        "optimizer_file": (FOLDER / "state/optimizer.bin").read_bytes(),
         "uninterrupted": uninterrupted,
         "resumed": step(),
     }

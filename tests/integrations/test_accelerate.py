@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -95,7 +97,8 @@ def test_a_resumed_run_repeats_the_uninterrupted_one(job):
 def test_files_hold_host_tensors_under_the_models_own_names(job):
     report = reports(job, "resume")[1]
     assert_close(report["file"], report["saved"], rtol=0, atol=0)
-    assert report["momentum_device"] == "cpu"
+    optimizer = torch.load(io.BytesIO(report["optimizer_file"]), weights_only=True)
+    assert optimizer["state"][0]["momentum_buffer"].device.type == "cpu"
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 import json
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from accelerators import AcceleratorError, ArgumentError, PlacementError, Ranks
 from support.example import example_env
 from support.processes import Process, python
 from support.ray import fit_all
@@ -123,6 +126,52 @@ def test_a_device_without_precompilation_says_so(eager):
 
 def test_a_device_that_ray_did_not_assign_is_refused(eager):
     assert "but it would take neuron device 0" in eager.errors["unassigned"]
+
+
+def test_the_configuration_takes_a_name_and_leaves_the_backend_to_the_device():
+    from accelerators.integrations.ray import DeviceConfig
+
+    assert pickle.loads(pickle.dumps(DeviceConfig("hpu", True))).to_dict().items() >= {("device", "hpu")}
+    with pytest.raises(ArgumentError, match="must be a name"):
+        DeviceConfig(torch.device("cpu"))
+    with pytest.raises(TypeError, match="backend"):
+        DeviceConfig(backend="gloo")
+
+
+def test_claims_are_judged_node_by_node():
+    from accelerators.integrations._ray_worker import Claim, check_claims
+
+    def claim(node, physical, assigned, device="neuron", named=False):
+        ids = {"neuron_cores": [assigned]} if assigned else {}
+        return Claim(Ranks(0, 4, node_rank=node), device, named, physical, ids)
+
+    check_claims([claim(0, "2", "3"), claim(0, "3", "2")], CORE)
+    check_claims([claim(0, None, "0", "cpu", named=True)], CORE)
+    with pytest.raises(PlacementError, match="may be another job's"):
+        check_claims([claim(0, "2", "3"), claim(1, "3", "2")], CORE)
+    with pytest.raises(PlacementError, match="only the CPU is usable"):
+        check_claims([claim(0, None, "0", "cpu")], CORE)
+
+    with mock.patch("accelerators.integrations._ray_worker._logger") as logger:
+        check_claims([claim(0, "0", None)], {"a stranger's": 1})
+        logger.warning.assert_not_called()
+        check_claims([claim(0, "0", None)], {"CPU": 1})
+        logger.warning.assert_called_once()
+
+
+def test_only_a_finished_extraction_is_compiled_and_a_failure_fails_the_run():
+    from ray.exceptions import RayTaskError
+
+    from accelerators.integrations.ray import DeviceConfig
+
+    config, workers = DeviceConfig(precompile=True), mock.Mock()
+    workers.execute.side_effect = [[True, False]]
+    config.backend_cls().on_shutdown(workers, config)
+    assert workers.execute.call_count == 1
+
+    workers.execute.side_effect = [[True, True], RayTaskError("compile", "", AcceleratorError("3 graphs failed"))]
+    with pytest.raises(AcceleratorError, match="Precompilation failed: 3 graphs failed"):
+        config.backend_cls().on_shutdown(workers, config)
 
 
 @pytest.mark.xla

@@ -44,7 +44,7 @@ class DeviceArguments(TrainingArguments):
         self._compiler_was_named = self.torch_compile_backend is not None
         # First, because the checks of the base class load vendor code, which must find its placement in force.
         _ = self._setup_devices
-        super().__post_init__()  # type: ignore[no-untyped-call,unused-ignore]
+        super().__post_init__()  # type: ignore[no-untyped-call]
 
     @property
     def parallel_mode(self) -> ParallelMode:
@@ -56,7 +56,7 @@ class DeviceArguments(TrainingArguments):
             yield
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "device": self._device_name}
+        return {**super().to_dict(), "device": self._device_name}  # type: ignore[no-untyped-call]
 
     @cached_property
     def _setup_devices(self) -> torch.device:
@@ -80,6 +80,6 @@ class DeviceArguments(TrainingArguments):
         # Without this switch, bfloat16 is refused on every device that transformers does not know.
         use_cpu, self.use_cpu = self.use_cpu, True
         try:
-            super()._validate_args()
+            super()._validate_args()  # type: ignore[no-untyped-call]
         finally:
             self.use_cpu = use_cpu

@@ -10,7 +10,6 @@ from accelerate.optimizer import AcceleratedOptimizer
 
 from accelerators import CollectiveError
 from accelerators.integrations._huggingface import models
-from accelerators.integrations._huggingface.saving import to_host
 from accelerators.integrations._huggingface.state import current_group
 
 
@@ -25,10 +24,6 @@ class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     @property
     def step_was_skipped(self) -> bool:
         return self._skipped
-
-    def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = to_host(self.optimizer.state_dict())
-        return state
 
     def step(self, closure: Callable[[], Any] | None = None) -> None:
         if not self.gradient_state.sync_gradients:

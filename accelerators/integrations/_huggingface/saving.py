@@ -25,8 +25,14 @@ class PortableFiles(Accelerator):  # type: ignore[misc]
         return host_weights(self.unwrap_model(model) if unwrap else model)
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        if not skipped_in_dry_run(f):
-            super().save(to_host(obj), f, safe_serialization)
+        current_group().device.mark_step()
+        writes = self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
+        if skipped_in_dry_run(f) or not writes:
+            return
+        if safe_serialization or not isinstance(f, str | os.PathLike):
+            super().save(_to_host(obj), f, safe_serialization)
+        else:
+            save_checkpoint(obj, f, collective=False)
 
     def save_model(self, model: torch.nn.Module, save_directory: Folder, *args: Any, **kwargs: Any) -> None:
         if not skipped_in_dry_run(save_directory):
@@ -35,7 +41,7 @@ class PortableFiles(Accelerator):  # type: ignore[misc]
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
         if skipped_in_dry_run(output_dir or self.project_dir):
             return None
-        with _device_generators_left_out():
+        with self._writing_state():
             folder = super().save_state(output_dir, *args, **kwargs)
         save_generators(folder)
         return folder
@@ -54,8 +60,22 @@ class PortableFiles(Accelerator):  # type: ignore[misc]
             super().load_state(input_dir, load_kwargs, **options)
         load_generators(folders[0])
 
+    @contextmanager
+    def _writing_state(self) -> Iterator[None]:
+        """Accelerate's writer has no hooks. It bypasses `save`, and asks the device for a function that some lack."""
 
-def to_host(data: Any) -> Any:
+        def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
+            self.save(obj, f, safe_serialization)
+
+        originals = checkpointing.save, checkpointing.get_torch_accelerator_backend
+        checkpointing.save, checkpointing.get_torch_accelerator_backend = save, lambda: (None, None)
+        try:
+            yield
+        finally:
+            checkpointing.save, checkpointing.get_torch_accelerator_backend = originals
+
+
+def _to_host(data: Any) -> Any:
     """A nest with its tensors on the CPU. A tensor that occurs twice is still one."""
     current_group().device.mark_step()
     copies: dict[int, torch.Tensor] = {}
@@ -70,7 +90,7 @@ def to_host(data: Any) -> Any:
 
 def host_weights(model: torch.nn.Module) -> dict[str, Any]:
     weights = model.state_dict(keep_vars=True)  # The parameters themselves, so that tied ones can be told.
-    weights.update(to_host(dict(weights)))
+    weights.update(_to_host(dict(weights)))
     return weights
 
 
@@ -94,17 +114,6 @@ def load_generators(folder: Folder) -> bool:
     if found := _generator_file(folder).is_file():
         current_group().device.set_rng_state(load_checkpoint(_generator_file(folder)))
     return found
-
-
-@contextmanager
-def _device_generators_left_out() -> Iterator[None]:
-    """Accelerate would ask the device's module for them, through a function that not every device has."""
-    detect = checkpointing.get_torch_accelerator_backend
-    checkpointing.get_torch_accelerator_backend = lambda: (None, None)
-    try:
-        yield
-    finally:
-        checkpointing.get_torch_accelerator_backend = detect
 
 
 def _generator_file(folder: Folder) -> Path:

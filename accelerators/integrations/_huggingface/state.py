@@ -59,7 +59,7 @@ def join(device: Device, timeout: timedelta | float = 1800) -> Group:
     if group is not _group or _mismatch(PartialState._shared_state, group):
         AcceleratorState._reset_state(reset_partial_state=True)
         # Instances share their attributes, so the last two also reach Accelerate's free functions.
-        vars(_UndetectedState(cpu=True)).update(
+        _UndetectedState(cpu=True).__dict__.update(
             _cpu=device.device_type == "cpu",
             device=device.torch_device,
             backend=group.backend if group.world_size > 1 else None,
