@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,8 @@ from accelerators.dtypes import DTypePolicy
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _UNUSED_TAG = 2**30 + 1
+# If gloo's own thread were the last to let go of a tensor while Python exits, it would abort the process.
+_recent_work: deque[Any] = deque(maxlen=2)
 
 
 class WireError(Exception):
@@ -44,18 +47,20 @@ class Wire:
         # Some backends refuse an empty tensor.
         if flat.numel():
             try:
-                operation(flat, argument)
+                if work := operation(flat, argument):
+                    _recent_work.append(work)
+                    work.wait()
             except RuntimeError as error:
                 raise WireError from error
 
-    def _reduce(self, flat: torch.Tensor, op: Any) -> None:
-        dist.all_reduce(flat, op)
+    def _reduce(self, flat: torch.Tensor, op: Any) -> Any:
+        return dist.all_reduce(flat, op, async_op=flat.is_cpu)
 
-    def _gather(self, flat: torch.Tensor, rows: list[torch.Tensor]) -> None:
-        dist.all_gather(rows, flat)
+    def _gather(self, flat: torch.Tensor, rows: list[torch.Tensor]) -> Any:
+        return dist.all_gather(rows, flat, async_op=flat.is_cpu)
 
-    def _broadcast(self, flat: torch.Tensor, src: int) -> None:
-        dist.broadcast(flat, src)
+    def _broadcast(self, flat: torch.Tensor, src: int) -> Any:
+        return dist.broadcast(flat, src, async_op=flat.is_cpu)
 
 
 class SideWire(Wire):
@@ -68,14 +73,14 @@ class SideWire(Wire):
         except RuntimeError as error:
             raise WireError from error
 
-    def _reduce(self, flat: torch.Tensor, op: Any) -> None:
-        self.gloo.allreduce(flat, op).wait()
+    def _reduce(self, flat: torch.Tensor, op: Any) -> Any:
+        return self.gloo.allreduce(flat, op)
 
-    def _gather(self, flat: torch.Tensor, rows: list[torch.Tensor]) -> None:
-        self.gloo.allgather([rows], [flat]).wait()
+    def _gather(self, flat: torch.Tensor, rows: list[torch.Tensor]) -> Any:
+        return self.gloo.allgather([rows], [flat])
 
-    def _broadcast(self, flat: torch.Tensor, src: int) -> None:
-        self.gloo.broadcast(flat, src).wait()
+    def _broadcast(self, flat: torch.Tensor, src: int) -> Any:
+        return self.gloo.broadcast(flat, src)
 
 
 def sever(gloo: Any) -> None:

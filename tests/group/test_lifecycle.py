@@ -22,6 +22,7 @@ from support.processes import (
     require_root,
     run,
     run_python,
+    run_ranks,
     wait_all,
 )
 
@@ -203,3 +204,19 @@ def test_the_meeting_grows_linearly():
     script = "from benchmarks.meeting import traffic; print([*map(lambda a, b: b / a, traffic(16), traffic(160))])"
     operations, size = run_python(script, cwd=REPOSITORY).json()
     assert 8 < operations <= 12 and 8 < size <= 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_rank_exits_cleanly_while_gloo_s_threads_lag():
+    script = """
+        import os, accelerators
+        group = accelerators.get_device().init_process_group()
+        group.barrier()
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, {cores[group.rank % len(cores)]})
+            if "runloop" in open(f"/proc/self/task/{thread}/comm").read():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        group.barrier()
+    """
+    assert [rank.returncode for rank in run_ranks(script, 2)] == [0, 0]
