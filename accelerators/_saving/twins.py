@@ -26,9 +26,13 @@ def host_twins(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
 def _storage_of(tensor: torch.Tensor) -> object:
     # Not data_ptr(), which is 0 for every tensor of a lazy device.
     try:
-        return tensor.untyped_storage()._cdata, tensor.dtype
+        storage = tensor.untyped_storage()
     except RuntimeError:
         return id(tensor)
+    # A functionalised tensor, as on XLA, makes up its offset, so a slice cannot be placed.
+    if torch._is_functional_tensor(tensor) and tensor.nbytes != storage.nbytes():
+        return id(tensor)
+    return storage._cdata, tensor.dtype
 
 
 def _sharing(family: list[torch.Tensor], copies: list[torch.Tensor]) -> list[torch.Tensor]:
