@@ -70,7 +70,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with device.init_process_group() as group:
         with group.main_first(local=True):  # One download for each host.
             rows = load_sequences(options)
-            net = AutoModelForCausalLM.from_pretrained(options.model)
+            # transformers' optional kernels refuse device types that they do not know.
+            net = AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False)
         held_out = options.eval_batches * options.batch_size * group.world_size
         if len(rows) <= held_out:
             raise SystemExit(f"The text has {len(rows)} sequences, and {held_out} are held out. Give a longer one.")
