@@ -76,7 +76,8 @@ def _shallow_copy(container: Any) -> Any:
         clone = copy.copy(container)
     except (TypeError, KeyError):
         # copy() calls the constructor of some dict subclasses, and trips over a __getattr__ that raises KeyError.
-        clone = type(container).__new__(type(container))
+        kind: Any = type(container)
+        clone = kind.__new__(kind)
         vars(clone).update(vars(container))
     attributes = getattr(container, "__dict__", {})
     if attributes is container:

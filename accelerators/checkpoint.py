@@ -50,7 +50,7 @@ def save_checkpoint(
             unsafe = _write(state, location)
         except Exception as error:
             failure = error
-    problem = failure and _save_problem(location, failure)
+    problem = None if failure is None else _save_problem(location, failure)
     if group and (first := group._first_failure(problem)):
         problem = first[1]
     if problem:

@@ -46,7 +46,7 @@ def placement(trial: Trial) -> str:
         return planned.device
     sharers = [rank for rank, seat in enumerate(seats) if seat == seats[trial.rank]]
     trial.expect(len(sharers) == 1, f"ranks {sharers} share the physical device {planned.physical}")
-    return f"{planned.device} on rank {trial.rank}; physical devices {', '.join(seat[2] for seat in seats[:16])}"
+    return f"{planned.device} on rank {trial.rank}; physical devices {', '.join(str(seat[2]) for seat in seats[:16])}"
 
 
 def barrier(trial: Trial) -> str:

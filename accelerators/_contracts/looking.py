@@ -114,7 +114,7 @@ def _probes(device: Device, snapshots: Sequence[Snapshot]) -> Iterator[str]:
 def _mishaps(device: Device, seen: Snapshot) -> dict[str, Snapshot]:
     """This machine as it would be after each thing that commonly goes wrong."""
     nodes = [path for path in seen["files"] if path.startswith("/dev/")]
-    mishaps = {
+    mishaps: dict[str, Snapshot] = {
         "on this machine": {},
         "on an empty machine": {"files": {}, "links": {}, "denied": [], "packages": {}, "env": {}, "initial_env": {}},
         "without the vendor's packages": {"packages": {"torch": "2.9.0+cpu"}, "torch_build": {}},

@@ -43,7 +43,7 @@ def random_state(trial: Trial) -> str:
 
 def recompute(trial: Trial) -> str:
     device, model = trial.device, trial.to(small_model(seed=0))
-    calls = []
+    calls: list[None] = []
 
     def block(inputs: torch.Tensor) -> torch.Tensor:
         calls.append(None)

@@ -86,6 +86,6 @@ def _introduce(group: Group) -> str:
     import torch
 
     probe = group.device.probe()
-    facts = [probe.simulated and "SIMULATED", probe.model, probe.stack and f"{probe.stack} stack"]
+    facts = ["SIMULATED" * probe.simulated, probe.model, probe.stack and f"{probe.stack} stack"]
     about = ", ".join(filter(None, [*facts, f"torch {torch.__version__}"]))
     return f"{group.world_size} rank{'s' * (group.world_size > 1)} on {group.device.name} ({about})"

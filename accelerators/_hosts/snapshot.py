@@ -81,7 +81,7 @@ def _parse(snapshot: object) -> ReplayedHost:
 def _field(snapshot: Mapping[str, Any], key: str, kind: type, default: Any) -> Any:
     value = snapshot.get(key)
     if value is not None and not isinstance(value, kind):
-        expected = {str: "a string", list: "a list"}.get(kind, "an object")
+        expected = "a string" if kind is str else "a list" if kind is list else "an object"
         raise SnapshotError(f'its "{key}" must be {expected}, not {value!r:.80}')
     return default if value is None else value
 

@@ -86,7 +86,7 @@ def _precompile(device: Device, arguments: argparse.Namespace, count: int) -> in
 
 def _name(device: Device) -> str:
     probe = device.probe()
-    notes = ", ".join(filter(None, (probe.stack and f"{probe.stack} stack", probe.simulated and "simulated")))
+    notes = ", ".join(filter(None, (probe.stack and f"{probe.stack} stack", "simulated" * probe.simulated)))
     return f"{device.name} ({notes})" if notes else device.name
 
 

@@ -97,5 +97,6 @@ def attach_gradients(
         return {}
     starts = {path: sum(each[path][0] for each in shapes[:rank]) for path in inputs}
     rows = [slice(start, start + shapes[rank][path][0]) for path, start in starts.items()]
-    attached = _Gathered.apply([results[path] for path in inputs], rows, add_up, *inputs.values())
+    apply: Any = _Gathered.apply
+    attached = apply([results[path] for path in inputs], rows, add_up, *inputs.values())
     return dict(zip(inputs, attached, strict=True))

@@ -72,7 +72,7 @@ class Links:
 
     def _answer_roll(self, why: str | None) -> bool:
         try:
-            self._meeting.venue.store.append(self._roll, json.dumps({"rank": self.device_wire.rank, "why": why}) + "\n")
+            self._meeting.venue.add_line(self._roll, json.dumps({"rank": self.device_wire.rank, "why": why}))
         except RuntimeError:
             return False
         return True

@@ -65,7 +65,7 @@ class Meeting:
         store, seconds = self.venue.store, seconds or self._seconds
         line = json.dumps((card or {}) | self._signature)
         with self._store_errors():
-            store.append(self._key("cards"), f"\n{line}\n")
+            self.venue.add_line(self._key("cards"), line)
             arrivals = store.add(self._key("count"), 1)
             if arrivals == self.world_size:
                 store.set(self._key("full"), "{}")

@@ -66,8 +66,8 @@ def _reduce_floats(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
     # Whether a backend's MIN and MAX keep a NaN depends on which rank holds it, so NaNs travel as flags.
     is_nan = values != values
     flags = is_nan.to(values.dtype) * (1 if op == "max" else -1)
-    extremes, flags = wire.reduce(torch.cat([values.masked_fill(is_nan, 0), flags]), op).view(2, len(flat))
-    return extremes.masked_fill(flags != 0, float("nan")).to(flat.dtype)
+    both = wire.reduce(torch.cat([values.masked_fill(is_nan, 0), flags]), op).view(2, len(flat))
+    return both[0].masked_fill(both[1] != 0, float("nan")).to(flat.dtype)
 
 
 def integer_bits(dtype: torch.dtype) -> int:

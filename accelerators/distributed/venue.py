@@ -39,11 +39,15 @@ class Venue:
     port_taken: bool = False
     """Whether this is a rank 0 that found another's store on its port."""
 
+    def add_line(self, key: str, line: str) -> None:
+        """On a line of its own, even if junk is there already."""
+        self.store.append(key, f"\n{line}\n")  # type: ignore[attr-defined]
+
 
 def open_venue(ranks: Ranks, seconds: float) -> Venue:
     if ranks.world_size == 1:
-        store = dist.HashStore()
-        return Venue(store, lambda: store, "this process")
+        own = dist.HashStore()
+        return Venue(own, lambda: own, "this process")
     if ranks.master_addr is None or ranks.master_port is None:
         lacking = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in ranks.to_env()]
         raise RendezvousError(
