@@ -52,7 +52,7 @@ class Mover:
             return self._move_module(leaf, "module" if isinstance(path, str) else show(path))
         if isinstance(leaf, PackedSequence):
             # Its batch sizes must stay on the host.
-            return leaf._replace(data=self._move(leaf.data, path)).to(device=self._device)
+            return leaf._replace(data=self._move(leaf.data, path)).to(self._device)  # type: ignore[arg-type]
         if hasattr(type(leaf), "to"):
             return copy.copy(leaf).to(self._device)
         return leaf
