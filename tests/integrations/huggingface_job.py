@@ -11,12 +11,12 @@ import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import TrainerCallback
+from transformers import GPT2LMHeadModel, TrainerCallback
 
 import accelerators
 from accelerators.integrations.accelerate import create_accelerator
 from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
-from support.tiny_models import ROWS, TOKENS, Bigram, labelled, tiny_gpt2, weights_of
+from support.tiny_models import ROWS, TOKENS, Bigram, labelled, rows_per_step, tiny_gpt2, train_by_hand, weights_of
 
 FOLDER = Path(sys.argv[1])
 LARGE = 2**24 + 1  # The first integer that float32 rounds.
@@ -176,6 +176,12 @@ def accelerate_resume():
     }
 
 
+def accelerate_pretrained():
+    accelerator = fresh_accelerator()
+    models = accelerator.prepare(pretrained(), device.to(pretrained()))
+    return [(model.eval().training, model.train().training) for model in models]
+
+
 def accelerate_mistakes():
     accelerator = fresh_accelerator()
     bare = Bigram()
@@ -209,6 +215,30 @@ def arguments(name, **options):
     return DeviceArguments(str(FOLDER / name), learning_rate=0.1, lr_scheduler_type="constant", **common, **options)
 
 
+def pretrained():
+    """Loading also turns Hub kernels on, which `train()` then chooses again for the model's device."""
+    with group.main_first():
+        if group.rank == 0:
+            tiny_gpt2().save_pretrained(FOLDER / "pretrained")
+    return GPT2LMHeadModel.from_pretrained(FOLDER / "pretrained")
+
+
+def gpt2_by_hand(rows_per_rank):
+    """The reference: both ranks' rows, in this process alone and on the CPU.
+
+    It is made here because importing transformers beside torch_xla writes variables, which would reach later tests.
+    """
+
+    def batch(rows):
+        return torch.utils.data.default_collate([labelled(row) for row in rows])
+
+    model, steps = tiny_gpt2(), rows_per_step(rows_per_rank, 4)
+    history = train_by_hand(model, steps, loss=lambda model, rows: model(**batch(rows)).loss, max_norm=0.5, lr=0.1)
+    evaluated = batch(range(7))
+    logits = model(**evaluated).logits.detach()
+    return {"weights": weights_of(model), "logs": history, "logits": logits, "labels": evaluated["labels"]}
+
+
 def trainer_training():
     rows, predictions = [], []
 
@@ -222,7 +252,7 @@ def trainer_training():
     args = arguments("training", **updates, **upkeep)
     data = [labelled(row) for row in range(ROWS)]
     trainer = DeviceTrainer(
-        tiny_gpt2(),
+        pretrained(),
         args,
         collate,
         train_dataset=data,
@@ -247,7 +277,8 @@ def trainer_training():
         "logs": [(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry],
         "logits": torch.tensor(predictions[-1].predictions),
         "labels": torch.tensor(predictions[-1].label_ids),
-        "loaded": weights_of(type(trainer.model).from_pretrained(args.output_dir)),
+        "reference": gpt2_by_hand(group.all_gather_object(rows)),
+        "loaded": weights_of(GPT2LMHeadModel.from_pretrained(args.output_dir)),
     }
 
 
@@ -268,6 +299,19 @@ def trainer_resume():
         "within_epoch": train("within", "checkpoint-1"),
         "between_epochs": train("between", "checkpoint-2"),
     }
+
+
+def trainer_mistakes():
+    class Bypassing(DeviceTrainer):
+        def compute_loss(self, model, inputs, **options):
+            return self.model(inputs["tokens"])
+
+    data = [{"tokens": row} for row in TOKENS]
+    trainer = Bypassing(Bigram(), arguments("unused", max_steps=1, optim="sgd"), train_dataset=data)
+    found = {"bypassed": attempt(trainer.train)}
+    trainer = DeviceTrainer(Bigram(), arguments("unused"), train_dataset=data)
+    accelerate.PartialState().num_processes = 1
+    return found | {"world_size": attempt(trainer.train)}
 
 
 def trainer_arguments():
@@ -295,9 +339,11 @@ SCENARIOS = (
     accelerate_collectives,
     accelerate_precision,
     accelerate_resume,
+    accelerate_pretrained,
     accelerate_mistakes,
     trainer_training,
     trainer_resume,
+    trainer_mistakes,
     trainer_arguments,
 )
 report = {scenario.__name__: scenario() for scenario in SCENARIOS}

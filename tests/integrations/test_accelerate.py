@@ -88,6 +88,10 @@ def test_mixed_precision_reaches_the_device(job):
     assert (report["outside"], report["in_block"]) == (torch.float32, torch.bfloat16)
 
 
+def test_a_pretrained_model_can_change_mode_on_the_device(job):
+    assert reports(job, "pretrained")[0] == [(False, True)] * 2
+
+
 def test_a_resumed_run_repeats_the_uninterrupted_one(job):
     for report in reports(job, "resume"):
         assert_close(report["resumed"], report["uninterrupted"])

@@ -56,7 +56,6 @@ def eager(tmp_path_factory):
         "example": {"env": example, "config": {"device": "example"}},
         "gaudi2-lazy": {"env": simulating("gaudi2-lazy"), "needs": {"HPU": 1}, "lightning": True},
         "trn2-native": {"env": simulating("trn2-native"), "needs": CORE, "die": True},
-        "no precompilation": {"workers": 1, "config": {"precompile": True}},
         "unassigned": {"workers": 1, "env": simulating("trn2-native"), "needs": {"HPU": 1}},
     }
     return run_cluster(tmp_path_factory.mktemp("ray"), runs)
@@ -119,13 +118,22 @@ def test_lightning_trains_inside_the_workers(eager):
     assert_trained_as_one([report["lightning"] for report in eager.reports("gaudi2-lazy")], "hpu")
 
 
-def test_a_device_without_precompilation_says_so(eager):
-    assert "cpu has no precompilation step" in eager.errors["no precompilation"]
-    assert not list(eager.folder.glob("no precompilation/report*"))
+def test_a_device_without_precompilation_says_so():
+    from accelerators.integrations._ray_worker import configure
+
+    ranks = {"world_rank": 0, "world_size": 1, "local_rank": 0, "local_world_size": 1, "node_rank": 0}
+    context = mock.Mock(**{f"get_{name}.return_value": value for name, value in ranks.items()})
+    with (
+        mock.patch("ray.train.get_context", return_value=context),
+        mock.patch.dict("os.environ"),
+        pytest.raises(ArgumentError, match="cpu has no precompilation step"),
+    ):
+        configure("127.0.0.1", 29500, "cpu", precompile=True)
 
 
 def test_a_device_that_ray_did_not_assign_is_refused(eager):
     assert "but it would take neuron device 0" in eager.errors["unassigned"]
+    assert not list(eager.folder.glob("unassigned/report*"))
 
 
 def test_the_configuration_takes_a_name_and_leaves_the_backend_to_the_device():

@@ -1,10 +1,9 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.data import default_collate
 
 from support.huggingface import MACHINES, run_job
-from support.tiny_models import ROWS, labelled, rows_per_step, tiny_gpt2, train_by_hand, weights_of
+from support.tiny_models import ROWS
 
 pytestmark = pytest.mark.frameworks
 
@@ -14,19 +13,8 @@ def job(request):
     return run_job(request.param)
 
 
-@pytest.fixture(scope="module")
-def reference(job):
-    """The model and history of one process that trains on both ranks' rows."""
-    model, steps = tiny_gpt2(), rows_per_step([report["rows"] for report in reports(job, "training")], 4)
-    return model, train_by_hand(model, steps, loss=lambda model, rows: model(**batch(rows)).loss, max_norm=0.5, lr=0.1)
-
-
 def reports(job, scenario):
     return [rank[f"trainer_{scenario}"] for rank in job.ranks]
-
-
-def batch(rows):
-    return default_collate([labelled(row) for row in rows])
 
 
 def test_each_rank_trains_on_the_device_with_its_own_rows(job):
@@ -36,13 +24,12 @@ def test_each_rank_trains_on_the_device_with_its_own_rows(job):
     assert sorted(first["rows"] + second["rows"]) == list(range(ROWS))
 
 
-def test_accumulated_and_clipped_training_matches_one_process(job, reference):
-    model, history = reference
-    assert len(history) == 2
-    assert all(norm > 0.5 for _, norm in history)
+def test_accumulated_and_clipped_training_matches_one_process(job):
     for report in reports(job, "training"):
-        assert_close(report["weights"], weights_of(model))
-        assert_close(report["logs"], history, rtol=1e-5, atol=0)
+        reference = report["reference"]
+        assert [norm > 0.5 for _, norm in reference["logs"]] == [True, True]
+        assert_close(report["weights"], reference["weights"])
+        assert_close(report["logs"], reference["logs"], rtol=1e-5, atol=0)
 
 
 def test_micro_batches_and_updates_end_in_a_mark(job):
@@ -50,11 +37,10 @@ def test_micro_batches_and_updates_end_in_a_mark(job):
     assert events.count("mark substep") == events.count("mark updated") == 2
 
 
-def test_evaluation_gathers_each_row_once(job, reference):
-    rows = batch(range(7))
+def test_evaluation_gathers_each_row_once(job):
     for report in reports(job, "training"):
-        assert_close(report["logits"], reference[0](**rows).logits, rtol=1e-4, atol=1e-5)
-        assert_close(report["labels"], rows["labels"])
+        assert_close(report["logits"], report["reference"]["logits"], rtol=1e-4, atol=1e-5)
+        assert_close(report["labels"], report["reference"]["labels"])
 
 
 def test_the_saved_model_loads_as_a_pretrained_one(job):
@@ -70,6 +56,12 @@ def test_each_step_computes_and_recomputes_in_bfloat16(job):
 def test_a_resumed_run_repeats_the_uninterrupted_one(job, point):
     for report in reports(job, "resume"):
         assert_close(report[point], report["whole"])
+
+
+def test_a_silent_failure_becomes_an_error_on_every_rank(job):
+    for report in reports(job, "mistakes"):
+        assert "each rank would train a model of its own" in report["bypassed"]
+        assert "the ranks would not split the data" in report["world_size"]
 
 
 def test_arguments_can_be_copied_and_written_out(job):

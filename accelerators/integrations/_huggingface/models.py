@@ -23,14 +23,15 @@ _successors = WeakIdKeyDictionary()
 
 def place(model: torch.nn.Module, device: Device) -> None:
     """Move a model. On some devices that gives it new parameters, which `follow_moves` hands to an optimizer."""
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    if all(_is_on(tensor, device) for tensor in tensors):
-        return
-    before = dict(model.named_parameters())
-    device.to(model)
-    for name, parameter in model.named_parameters():
-        if before[name] is not parameter:
-            _successors[before[name]] = weakref.ref(parameter)
+    if not all(_is_on(tensor, device) for tensor in itertools.chain(model.parameters(), model.buffers())):
+        before = dict(model.named_parameters())
+        device.to(model)
+        for name, parameter in model.named_parameters():
+            if before[name] is not parameter:
+                _successors[before[name]] = weakref.ref(parameter)
+    if device.device_type != "cpu":
+        for module in model.modules():
+            _choose_kernels_again(module)
 
 
 def follow_moves(optimizer: torch.optim.Optimizer) -> None:
@@ -89,6 +90,16 @@ def is_replica(model: torch.nn.Module) -> bool:
 def any_keeps_gradients_local() -> bool:
     """Whether a model is inside `no_sync()`, as it is throughout local SGD."""
     return not all(getattr(replica, "require_backward_grad_sync", True) for replica in _replicas)
+
+
+def _choose_kernels_again(module: Any) -> None:
+    """`from_pretrained` turns Hub kernels on, and `train()` then raises on a device that their library lacks."""
+    if hasattr(module, "reset_kernels") and module.use_kernels:
+        try:
+            module.set_use_kernels(True)
+        except ValueError:
+            module._kernels_device = torch.device("cpu")  # Even turning them off needs a device that it knows.
+            module.reset_kernels()
 
 
 def _is_on(tensor: torch.Tensor, device: Device) -> bool:
