@@ -13,6 +13,7 @@ import nox
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+OFFLINE = "tests/support/offline"
 TORCH = "torch==2.13.0"
 XLA = ("torch==2.9.0", "torch-xla==2.9.0")
 NEWEST_PYTHON = next((f"3.{minor}" for minor in range(20, 9, -1) if shutil.which(f"python3.{minor}")), None)
@@ -93,7 +94,7 @@ def newest(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """The benchmarks, each beside its target."""
     install(session, "frameworks")
-    session.run("python", "-m", "benchmarks", *session.posargs)
+    session.run(OFFLINE, "python", "-m", "benchmarks", *session.posargs, external=True)
 
 
 def install(session: nox.Session, *groups: str, torch: tuple[str, ...] = (TORCH,)) -> None:
@@ -119,5 +120,5 @@ def fetch_model(session: nox.Session) -> None:
 def run_pytest(session: nox.Session, *selection: str) -> None:
     workers = ("-n", str(min(os.cpu_count() or 1, 8)), "--dist", "loadscope")
     session.run(
-        "tests/support/offline", "pytest", *workers, "--durations=15", *selection, *session.posargs, external=True
+        OFFLINE, "pytest", *workers, "--durations=15", *selection, *session.posargs, external=True
     )

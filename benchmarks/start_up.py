@@ -31,7 +31,7 @@ def _rank(start: Callable[[], object], rank: int, port: int, gate: Any, times: A
     began = time.perf_counter()
     start()
     times[rank] = time.perf_counter() - began
-    gate.wait()
+    gate.wait(60)
 
 
 def _compare() -> None:
@@ -54,6 +54,8 @@ def _compare() -> None:
                 process.start()
             for process in ranks:
                 process.join()
+            if any(process.exitcode for process in ranks):
+                raise SystemExit(f"A rank failed to start with {name}.")
             samples[name].append(max(times[:]))
     print(json.dumps({name: statistics.median(times) for name, times in samples.items()}))
 

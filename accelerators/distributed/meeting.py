@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from accelerators._text import describe, list_ranks
 from accelerators.distributed.roster import Card, Verdict, check_roster, parse_cards, parse_object
-from accelerators.distributed.venue import GRACE, Venue
+from accelerators.distributed.venue import CONNECT, GRACE, Venue
 from accelerators.distributed.waiting import attempts, call_with_deadline
 from accelerators.errors import AcceleratorError, PlacementError, RendezvousError
 
@@ -201,9 +201,9 @@ class Meeting:
 
     def _hold_inquest(self, task: str, seconds: float) -> None:
         """The first rank to run out of time finds out who is missing, for all."""
-        store = call_with_deadline(self.venue.reconnect, GRACE)
+        store = call_with_deadline(self.venue.reconnect, CONNECT)
         if store.add(self._key("inquest"), 1) > 1:
-            store.wait([self._key("verdict")], timedelta(seconds=GRACE))
+            store.wait([self._key("verdict")], timedelta(seconds=CONNECT))
             return
         cards = parse_cards(store.get(self._key("cards")))
         missing = set(range(self.world_size)) - {card["rank"] for card in cards}
@@ -219,7 +219,7 @@ class Meeting:
     def _fail(self, error: AcceleratorError, audience: int | None = None, store: dist.Store | None = None) -> None:
         verdict = json.dumps({"error": str(error), "type": type(error).__name__, "audience": audience})
         with suppress(RuntimeError, TimeoutError):
-            store = store or call_with_deadline(self.venue.reconnect, GRACE)
+            store = store or call_with_deadline(self.venue.reconnect, CONNECT)
             # The next round too, in case this one's verdict was given a moment ago.
             for later in (0, 1):
                 store.compare_set(self._key("verdict", later), "", verdict)

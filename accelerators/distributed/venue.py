@@ -19,6 +19,8 @@ from accelerators.protocol import Ranks
 
 GRACE = 5.0
 """Seconds to wait for something that takes milliseconds when all is well."""
+CONNECT = 30.0
+"""The same for a new connection, of which torch looks up both ends in the DNS. Each lost query costs five seconds."""
 
 # A server outlives its group: a rank that starts again at once must not reach one that is shutting down.
 _servers: dict[int, dist.Store] = {}
@@ -66,11 +68,12 @@ def open_venue(ranks: Ranks, seconds: float) -> Venue:
         _await_listener(host, port, deadline - time.monotonic(), seconds)
 
     def connect() -> dist.Store:
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=GRACE))
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=max(CONNECT, seconds)))
 
     where = f"{ranks.master_addr}:{port}"
+    left = max(GRACE, deadline - time.monotonic())
     try:
-        store = call_with_deadline(connect, GRACE if port_taken else max(GRACE, deadline - time.monotonic()))
+        store = call_with_deadline(connect, min(CONNECT, left) if port_taken else left)
     except (RuntimeError, TimeoutError) as error:
         raise RendezvousError(
             f"The port {where} is in use by a program that is not this job's rank 0. Set MASTER_PORT to a free one."

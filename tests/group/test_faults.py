@@ -250,3 +250,20 @@ def test_the_meeting_survives_junk_in_the_store(junk):
     store.append(f"{meeting_prefix(store)}/0/cards", junk)
     second = Fork(join, env=rank_env(1, 2, store.port) | env)
     assert [outcome.result() for outcome in wait_forks([first, second])] == [2, 2]
+
+
+def join_with_slow_connections():
+    connect = dist.TCPStore
+
+    def slowly(*arguments, timeout, **options):
+        # torch counts its reverse DNS lookups against the timeout, and one lost query takes five seconds.
+        if timeout < timedelta(seconds=11):
+            raise dist.DistNetworkError("The client socket has timed out")
+        return connect(*arguments, timeout=timeout, **options)
+
+    dist.TCPStore = slowly
+    return join()
+
+
+def test_a_slow_name_server_does_not_end_the_meeting():
+    assert [outcome.result() for outcome in fork_ranks(join_with_slow_connections, 2)] == [2, 2]
