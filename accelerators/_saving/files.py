@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
 import shutil
 import stat
@@ -11,6 +12,23 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
+
+_PORTION = 16 * 2**20
+
+
+class _StreamingFile(io.FileIO):
+    """Sends its bytes on to the disk as they come, so that fsync has little to do and the page cache stays small."""
+
+    _unsent = 0
+
+    def write(self, content: Any, /) -> int:
+        written = super().write(memoryview(content)[:_PORTION])
+        self._unsent += written
+        if self._unsent >= _PORTION:
+            self._unsent = 0
+            with suppress(AttributeError, OSError):
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return written
 
 
 def reading(location: str) -> AbstractContextManager[BinaryIO]:
@@ -59,7 +77,7 @@ def _replacing_file(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:12]}.partial")
     try:
         unnamed = _open_unnamed(path.parent)
-        with unnamed or partial.open("xb") as file:
+        with unnamed or io.BufferedRandom(_StreamingFile(partial, "x+")) as file:
             yield file
             _flush(file)
             if unnamed:
@@ -78,7 +96,7 @@ def _replacing_file(path: Path) -> Iterator[BinaryIO]:
 def _open_unnamed(folder: Path) -> BinaryIO | None:
     """The kernel removes such a file even if the writer is killed. Not every file system has them."""
     try:
-        return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+        return io.BufferedRandom(_StreamingFile(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+"))
     except (AttributeError, OSError):
         return None
 
