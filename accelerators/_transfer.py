@@ -24,7 +24,6 @@ class Mover:
     """Moves data to one device under its dtype policy."""
 
     def __init__(self, name: str, device: torch.device, policy: DTypePolicy) -> None:
-        self.policy = policy
         self._name = name
         self._device = device
         self._to_cpu = device.type == "cpu"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 from accelerators._activation import Activation, require_available
 from accelerators._text import describe
 from accelerators.dtypes import DTypePolicy
-from accelerators.errors import ArgumentError, DTypeError, PlacementError
+from accelerators.errors import ArgumentError, PlacementError
 from accelerators.host import Host
 from accelerators.protocol import Memory, Peer, Placement, Probe, Ranks, Status
 
@@ -195,20 +195,7 @@ class BaseDevice(ABC):
 
     def autocast(self, dtype: torch.dtype | None = None, *, enabled: bool = True) -> AbstractContextManager[None]:
         self._bound()
-        from contextlib import nullcontext
-
-        import torch
-
-        policy = self._mover.policy
-        if policy.autocast is None and not enabled:
-            return nullcontext()
-        name = policy.autocast if dtype is None or not enabled else str(dtype).removeprefix("torch.")
-        offered = [policy.autocast, *sorted(policy.autocast_alternatives)] if policy.autocast else []
-        if name is None or name not in offered:
-            # torch would only warn, and go on in full precision.
-            choices = "".join(f"{choice} or " for choice in offered)
-            raise DTypeError(f"{self.name} has no autocast to {name or 'any dtype'}. Use {choices}enabled=False.")
-        return cast("AbstractContextManager[None]", torch.autocast(self.device_type, getattr(torch, name), enabled))
+        return self._autocasts(dtype, enabled)()
 
     def step(
         self,
@@ -288,6 +275,12 @@ class BaseDevice(ABC):
         from accelerators._transfer import Mover
 
         return Mover(self.name, self._bound(), self.dtypes)
+
+    @functools.cached_property
+    def _autocasts(self) -> Callable[[torch.dtype | None, bool], Callable[[], AbstractContextManager[None]]]:
+        from accelerators._precision import autocast_maker
+
+        return functools.cache(functools.partial(autocast_maker, self.name, self.device_type, self.dtypes))
 
     def _call_torch(self, function: str, *args: Any, default: Any = None) -> Any:
         """Call a function of torch's module for this device type, if it has that one."""

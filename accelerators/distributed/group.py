@@ -21,6 +21,7 @@ from accelerators.distributed.all_reduce import all_reduce
 from accelerators.distributed.broadcast import broadcast
 from accelerators.distributed.links import Links
 from accelerators.distributed.parcel import Parcel
+from accelerators.distributed.reductions import plainly_added
 from accelerators.distributed.wires import WireError
 from accelerators.errors import CollectiveError
 from accelerators.protocol import Device, Ranks
@@ -56,6 +57,8 @@ class Group:
         self.process_group = cast(dist.ProcessGroup, dist.group.WORLD)
         self._stop_backend = device.stop_backend
         self._links = links
+        self._torch_device = device.torch_device
+        self._plain_dtypes = plainly_added(device.dtypes) if device.device_type != "cpu" or links.owns_gloo else set()
         self._pid = os.getpid()
         self._closed = False
         self._failure: CollectiveError | None = None
@@ -75,6 +78,8 @@ class Group:
 
         The mean of integers is a float (float32 for a tensor), and the sum of bools is an int64 count.
         """
+        if op == "sum" and type(data) is torch.Tensor and self._adds_plainly(data) and not _debugging():
+            return cast(T, self._plain_sum(data))
         name = op.strip().lower() if isinstance(op, str) else op
         if name not in _OPS:
             raise CollectiveError(f"all_reduce has no op {op!r}. Use one of {', '.join(map(repr, _OPS))}.")
@@ -139,6 +144,20 @@ class Group:
         """Destroy the default group, unless someone else started it. Closing twice does nothing."""
         self._close(None)
 
+    def _adds_plainly(self, tensor: torch.Tensor) -> bool:
+        dense = tensor.layout is torch.strided and not tensor.is_nested
+        return dense and tensor.dtype in self._plain_dtypes and tensor.device == self._torch_device
+
+    def _plain_sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The commonest collective, without the packing that it does not need."""
+        self._require_usable("all_reduce")
+        flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
+        try:
+            self._links.device_wire.reduce(flat, "sum")
+        except WireError as error:
+            raise self._failed("all_reduce", error) from error.__cause__
+        return flat if tensor.dim() == 1 else flat.view(tensor.shape)
+
     def _await_block(self) -> None:
         if failed := self._first_failure(None):
             raise CollectiveError(f"Rank {failed[0]} failed inside main_first(): {failed[1]}")
@@ -154,11 +173,7 @@ class Group:
 
     @contextmanager
     def _collective(self, name: str, options: str = "", parcel: Parcel | None = None) -> Iterator[None]:
-        if not self._is_live():
-            state = "closed" if os.getpid() == self._pid else "its parent process's"
-            raise CollectiveError(f"{name} was called on a group that is {state}. Call init_process_group() again.")
-        if self._failure:
-            raise CollectiveError(f"{name} was called on a group that has failed. {self._failure}")
+        self._require_usable(name)
         try:
             with ExitStack() as stack:
                 stack.enter_context(torch.no_grad())
@@ -166,12 +181,22 @@ class Group:
                     # Autocast would change, or refuse, the dtypes that packing joins.
                     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                         stack.enter_context(torch.autocast(kind, enabled=False))
-                if os.environ.get("ACCELERATORS_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off"):
+                if _debugging():
                     (parcel or Parcel(None)).compare(self._links.host_wire, f"{name}({options})")
                 yield
         except WireError as error:
-            self._failure = self._links.explain(name, error)
-            raise self._failure from error.__cause__
+            raise self._failed(name, error) from error.__cause__
+
+    def _require_usable(self, name: str) -> None:
+        if not self._is_live():
+            state = "closed" if os.getpid() == self._pid else "its parent process's"
+            raise CollectiveError(f"{name} was called on a group that is {state}. Call init_process_group() again.")
+        if self._failure:
+            raise CollectiveError(f"{name} was called on a group that has failed. {self._failure}")
+
+    def _failed(self, name: str, error: WireError) -> CollectiveError:
+        self._failure = self._links.explain(name, error)
+        return self._failure
 
     def _is_live(self) -> bool:
         return not self._closed and os.getpid() == self._pid and dist.group.WORLD is self.process_group
@@ -188,3 +213,7 @@ class Group:
 
     def _close_at_exit(self) -> None:
         self._close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+def _debugging() -> bool:
+    return os.environ.get("ACCELERATORS_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")

@@ -29,8 +29,8 @@ class Links:
         self.adopted = adopted
         self.device_wire = Wire(device.dtypes)
         self._meeting, self._timeout = meeting, timeout
-        self._owns_gloo = not adopted and device.distributed_backend == "gloo"
-        self._host_wire = Wire(DTypePolicy()) if self._owns_gloo else None
+        self.owns_gloo = not adopted and device.distributed_backend == "gloo"
+        self._host_wire = Wire(DTypePolicy()) if self.owns_gloo else None
         self._roll = f"{meeting.prefix}/roll"
 
     @property
@@ -96,5 +96,5 @@ class Links:
     def _sever(self) -> None:
         if isinstance(self._host_wire, SideWire):
             sever(self._host_wire.gloo)
-        elif self._owns_gloo:
+        elif self.owns_gloo:
             sever(dist.group.WORLD)
