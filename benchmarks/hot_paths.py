@@ -36,6 +36,7 @@ def _reductions(group: Group, accelerator: Any, fabric: Any, data: Any, flat: Ca
 
 def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
     import torch
+    from accelerate.utils import send_to_device
     from torch import nn
 
     device = group.device
@@ -66,12 +67,13 @@ def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
     def plain(optimizer: Any) -> None:
         optimizer.step()
 
-    from accelerate.utils import send_to_device
-
-    backward, ddp = torch.Tensor.backward, nn.parallel.DistributedDataParallel
+    # Both train one model, since two copies differ by a few percent only for where they lie in memory.
+    shared, backward = device.data_parallel(device.to(network())), torch.Tensor.backward
+    if type(shared) is not nn.parallel.DistributedDataParallel:
+        raise SystemExit("data_parallel() no longer returns torch's own DDP, so the hand-written step needs its own.")
     return {
-        "ours": trainer(device.data_parallel(device.to(network())), device.to, device.autocast, backward, device.step),
-        "torch": trainer(ddp(network()), by_hand, bfloat16, backward, plain),
+        "ours": trainer(shared, device.to, device.autocast, backward, device.step),
+        "torch": trainer(shared, by_hand, bfloat16, backward, plain),
         "Accelerate": trainer(
             accelerator.prepare(network()),
             lambda data: send_to_device(data, accelerator.device),
@@ -108,8 +110,8 @@ def _on_each_rank() -> None:
             "Fabric": lambda: fabric.to_device(batch),
         }
         results = [
-            medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=300, calls=3),
-            medians(_steps(group, accelerator, fabric), rounds=400, calls=3),
+            medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=600, calls=3),
+            medians(_steps(group, accelerator, fabric), rounds=3000),
             medians(_reductions(group, accelerator, fabric, metrics, lambda: torch.stack([*metrics.values()])), 100, 3),
             medians(moves, rounds=100, calls=100),
         ]

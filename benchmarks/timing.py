@@ -30,7 +30,7 @@ class Figure:
     def __str__(self) -> str:
         target = f"at {'least' if self.more_is_better else 'most'} {self.limit:g}"
         verdict = "ok" if self.holds else "MISSED"
-        return f"{verdict:<7}{self.work}: {self.value:.3g} {self.unit} ({target})\n{'':7}{self.detail}"
+        return f"{verdict:<7}{self.work}: {self.value:.4g} {self.unit} ({target})\n{'':7}{self.detail}"
 
 
 def medians(contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, float]:
@@ -53,7 +53,7 @@ def listed(seconds: Mapping[str, float]) -> str:
 
 def _duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.3g} {unit}"
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
 def in_child(*arguments: str) -> Any:
