@@ -119,6 +119,4 @@ def fetch_model(session: nox.Session) -> None:
 
 def run_pytest(session: nox.Session, *selection: str) -> None:
     workers = ("-n", str(min(os.cpu_count() or 1, 8)), "--dist", "loadscope")
-    session.run(
-        OFFLINE, "pytest", *workers, "--durations=15", *selection, *session.posargs, external=True
-    )
+    session.run(OFFLINE, "pytest", *workers, "--durations=15", *selection, *session.posargs, external=True)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from support.example import declare, path_env
 from support.processes import REPOSITORY, run_python
 
 FOLDER = REPOSITORY / "accelerators" / "integrations"
@@ -94,3 +95,10 @@ def test_a_missing_framework_names_the_extra(without_frameworks, adapter, extra)
     is_ours, message = without_frameworks[adapter]
     assert is_ours
     assert f"pip install 'accelerators[{extra}]'" in message
+
+
+@pytest.mark.parametrize("name", ["lightning", "ray", "accelerate"])
+def test_an_old_framework_is_refused_at_import(name, tmp_path):
+    declare(tmp_path, name)
+    finished = run_python(f"import accelerators.integrations.{name}", env=path_env(tmp_path))
+    assert re.search(rf"needs {name} [\d.]+ or later, but found 1\.0\. Install it", finished.stderr)
