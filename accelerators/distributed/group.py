@@ -78,7 +78,7 @@ class Group:
 
         The mean of integers is a float (float32 for a tensor), and the sum of bools is an int64 count.
         """
-        if op == "sum" and type(data) is torch.Tensor and self._adds_plainly(data) and not _debugging():
+        if op == "sum" and isinstance(data, torch.Tensor) and self._adds_plainly(data) and not _debugging():
             return cast(T, self._plain_sum(data))
         name = op.strip().lower() if isinstance(op, str) else op
         if name not in _OPS:
@@ -145,7 +145,7 @@ class Group:
         self._close(None)
 
     def _adds_plainly(self, tensor: torch.Tensor) -> bool:
-        dense = tensor.layout is torch.strided and not tensor.is_nested
+        dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
         return dense and tensor.dtype in self._plain_dtypes and tensor.device == self._torch_device
 
     def _plain_sum(self, tensor: torch.Tensor) -> torch.Tensor:
