@@ -51,6 +51,7 @@ def _parse(snapshot: object) -> ReplayedHost:
     if not isinstance(snapshot, Mapping):
         raise SnapshotError(f"it must be a JSON object, not {type(snapshot).__name__}")
     version = snapshot.get("version")
+    version = VERSION if str(version) in ("1", "1.0") else version  # As an editor or a converter may write it.
     if type(version) is not int or version < 1:
         raise SnapshotError(f'its "version" is {version!r}, but must be {VERSION}')
     if version > VERSION:

@@ -41,7 +41,7 @@ def main(arguments: argparse.Namespace) -> int:
         ranks = get_ranks()
         speaks = ranks.rank == 0
         require_simulator_runs()
-        if ranks.world_size == 1:
+        if ranks.world_size == 1 and (ranks.launcher == "none" or arguments.nproc):
             return _start_ranks(arguments)
         if arguments.nproc not in (None, ranks.world_size, ranks.local_world_size):
             raise LauncherError(

@@ -20,7 +20,7 @@ from accelerators.distributed.links import Links
 from accelerators.distributed.meeting import Meeting
 from accelerators.distributed.roster import judge_arrivals, judge_placements
 from accelerators.distributed.venue import open_venue, venue_of_default_group
-from accelerators.errors import AcceleratorError, RendezvousError
+from accelerators.errors import AcceleratorError, DeviceUnavailableError, RendezvousError
 from accelerators.protocol import Placement, Ranks
 
 
@@ -105,8 +105,12 @@ def _address_for_peers(towards_store: str, outside: str | None) -> str:
 
 def _start_backend(meeting: Meeting, device: BaseDevice, ranks: Ranks, timeout: timedelta) -> None:
     backend = device.distributed_backend
-    with device._activation.vendor_code(f"start {backend}"):
-        device.start_backend(dist.PrefixStore(f"{meeting.prefix}/backend", meeting.venue.store), ranks, timeout)
+    try:
+        with device._activation.vendor_code(f"start {backend}"):
+            device.start_backend(dist.PrefixStore(f"{meeting.prefix}/backend", meeting.venue.store), ranks, timeout)
+    except DeviceUnavailableError:
+        meeting.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
+        raise
     if (size := dist.get_world_size()) != ranks.world_size:
         raise RendezvousError(
             f"{ranks.world_size} ranks were launched, but {backend} formed a world of {size}, so they would not "

@@ -90,6 +90,12 @@ class Meeting:
             self.leave()
             raise
 
+    def raise_failure_of_others(self) -> None:
+        """For a rank whose own error may only be the echo of one that another has reported."""
+        with self._store_errors():
+            if self.venue.store.check([self._key("verdict")]):
+                self._read_verdict()
+
     def withdraw(self, why: str) -> None:
         self._fail(RendezvousError(f"Rank {self.rank} on {self._signature['host']} {why}"))
 

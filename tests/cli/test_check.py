@@ -4,7 +4,7 @@ import json
 import pytest
 
 from support.example import path_env, plugins_env
-from support.processes import CLI, run
+from support.processes import CLI, rank_env, run
 
 SIMULATED = [
     pytest.param("trn1-xla", "neuron", "xla", 2, marks=pytest.mark.xla),
@@ -81,3 +81,8 @@ def test_a_crash_still_gives_one_failed_report(tmp_path):
     assert (
         finished.returncode == 1 and not report["ok"] and "rank 1 ended with status 7" in report["checks"][0]["detail"]
     )
+
+
+def test_it_joins_a_launcher_that_started_one_rank():
+    report = run([*CLI, "check", "--json"], env=rank_env(0, 1, 29500)).json()
+    assert (report["ok"], report["world_size"]) == (True, 1)

@@ -119,6 +119,8 @@ def save_without_permission(folder):
 
 
 def test_an_unwritable_folder(tmp_path):
+    if os.geteuid() == 0:
+        require_root()  # Root may write anywhere, so it must be able to become someone else.
     assert "second.pt: Permission denied" in Fork(save_without_permission, tmp_path).wait().failure(CheckpointError)
 
 

@@ -69,6 +69,11 @@ def test_a_bad_snapshot_names_the_cause(tmp_path, content, cause):
         Host.load(path)
 
 
+@pytest.mark.parametrize("version", ["1", 1.0])
+def test_the_version_as_converters_write_it(version):
+    assert Host.from_snapshot(SNAPSHOT | {"version": version}).env == {"NAME": "é"}
+
+
 def test_a_missing_file_or_a_folder_is_a_snapshot_error(tmp_path):
     for path, cause in ((tmp_path / "none", "No such file"), (tmp_path, "directory")):
         with pytest.raises(SnapshotError, match=cause):

@@ -58,6 +58,11 @@ def join_with_quirk(quirk, seconds=LONG):
             if quirk == "no runtime" and ranks.rank == 1:
                 raise RuntimeError("the card is on fire")
 
+        def start_backend(self, store, ranks, timeout):
+            if quirk == "no backend" and ranks.rank == 1:
+                raise RuntimeError("the cable is loose")
+            super().start_backend(store, ranks, timedelta(seconds=SHORT) if quirk == "no backend" else timeout)
+
     class Plugin:
         @accelerators.hookimpl
         def accelerators_devices(self, host):
@@ -95,6 +100,12 @@ def test_a_rank_fails_to_activate():
     for outcome in (first, third):
         message = outcome.failure(RendezvousError)
         assert "Rank 1" in message and "failed to activate" in message and "the card is on fire" in message
+
+
+def test_a_rank_fails_to_start_the_backend():
+    first, second = fork_ranks(join_with_quirk, 2, "no backend")
+    assert "the cable is loose" in second.failure(DeviceUnavailableError)
+    assert "the cable is loose" in first.failure(RendezvousError)
 
 
 def test_two_processes_claim_one_rank():

@@ -124,5 +124,6 @@ def require_programs(*names):
 
 
 def require_root():
-    if os.geteuid() != 0:
-        lacking("needs root")
+    # For an ordinary user, tests/support/offline maps one id to root, which is too few for Slurm.
+    if sys.platform != "linux" or os.geteuid() != 0 or Path("/proc/self/uid_map").read_text().split()[2:] == ["1"]:
+        lacking("needs root on Linux")
