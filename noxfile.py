@@ -6,7 +6,6 @@ import os
 import platform
 import shutil
 import sys
-from pathlib import Path
 
 import nox
 
@@ -107,7 +106,8 @@ def install(session: nox.Session, *groups: str, torch: tuple[str, ...] = (TORCH,
     session.run_install(
         "uv", "pip", "install", "--quiet", "pluggy", *torch, *nox.project.dependency_groups(PROJECT, *groups)
     )
-    folder = Path(session.create_tmp(), "wheel")
+    # Not create_tmp(), which points TMPDIR into the environment, where Ray refuses to work.
+    folder = session.cache_dir / session.name
     session.run("uv", "build", "--quiet", "--wheel", "--clear", "--out-dir", folder)
     session.run("uv", "pip", "install", "--quiet", "--no-deps", "--reinstall", *folder.glob("*.whl"))
 

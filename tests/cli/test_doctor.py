@@ -58,7 +58,7 @@ def test_it_works_when_torch_cannot_be_imported(tmp_path):
     assert doctor(env=path_env(tmp_path))["selected"] == "cpu"
     for command in (["check", "--nproc", 1], ["run", "script.py"]):
         finished = run([*CLI, *command], env=path_env(tmp_path))
-        said = finished.stdout + finished.stderr
+        said = " ".join((finished.stdout + finished.stderr).split())
         assert finished.returncode == 1 and "libcudnn.so.9 is missing" in said and "Traceback" not in said
 
 

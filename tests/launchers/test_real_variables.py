@@ -22,7 +22,9 @@ def identities(reports):
 def twice_at_once(*launcher):
     """Two launches of two ranks, none of which ends before all have reported."""
     rank = ["sh", "-c", '"$@" && until [ $(ls *.json | wc -l) = 4 ]; do sleep 0.1; done', "sh", *REPORT]
-    return "sh", "-c", '"$@" & "$@" && wait $!', "sh", *launcher, "-n", 2, *rank
+    # The second starts once the first is up, since two mpiexec that start together can take the same port.
+    both = '"$@" & until [ -n "$(find . -name "*.json")" ]; do sleep 0.1; done; "$@" && wait $!'
+    return "sh", "-c", both, "sh", *launcher, "-n", 2, *rank
 
 
 def assert_two_launches_of_two(reports):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import runpy
+import signal
 import tempfile
 import traceback
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Fork:
 def _call(module_file, name, arguments, env, outcome_file):
     os.environ.clear()
     os.environ.update(env)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     try:
         outcome = (runpy.run_path(module_file)[name](*arguments),)
     except pytest.fail.Exception as error:  # It cannot be pickled.
