@@ -176,6 +176,9 @@ class Group:
         self._require_usable(name)
         try:
             with ExitStack() as stack:
+                if torch.is_inference_mode_enabled():
+                    # In torch 2.5, gloo's threads cannot write to a buffer that was made in this mode.
+                    stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.no_grad())
                 for kind in {"cpu", self.device.device_type}:
                     # Autocast would change, or refuse, the dtypes that packing joins.

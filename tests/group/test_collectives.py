@@ -117,7 +117,7 @@ def autocast_and_inference_mode_change_nothing(group):
     data = [torch.tensor([1.001]), torch.ones(1, dtype=torch.float16)]
     with group.device.autocast(), torch.inference_mode():
         assert [each.dtype for each in group.all_gather(data)] == [torch.float32, torch.float16]
-        assert group.all_reduce(data)[0] == data[0] * 2
+        assert group.all_reduce(data)[0] == group.all_reduce(data[0] * 1) == group.broadcast(data[0] * 2)
 
 
 def bad_arguments_are_named(group):
