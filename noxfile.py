@@ -118,5 +118,5 @@ def fetch_model(session: nox.Session) -> None:
 
 
 def run_pytest(session: nox.Session, *selection: str) -> None:
-    workers = ("-n", str(min(os.cpu_count() or 1, 8)), "--dist", "loadscope")
+    workers = ("-n", str(min(os.cpu_count() or 1, 8)), "--dist", "loadgroup", "--no-loadscope-reorder")
     session.run(OFFLINE, "pytest", *workers, "--durations=15", *selection, *session.posargs, external=True)

@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Every process that a test starts inherits these.
@@ -17,3 +18,17 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Modules that read the results of the same jobs, which each worker would otherwise run for itself.
+_SHARING = {"test_fabric.py": "test_lightning.py", "test_transformers.py": "test_accelerate.py"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep each module or class on one worker, and start with the frameworks, whose jobs take longest."""
+    items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.parent.name != "integrations"))
+    for item in items:
+        module = _SHARING.get(item.path.name, item.path.name)
+        item.add_marker(
+            pytest.mark.xdist_group(f"{item.path.parent.name}-{module}-{getattr(item.cls, '__name__', '')}")
+        )
