@@ -12,6 +12,8 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Most graphs run once, so optimising their machine code only costs time.
+    XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
 )
 
 settings.register_profile(

@@ -12,6 +12,8 @@ pytestmark = pytest.mark.frameworks
 
 SCRIPT = REPOSITORY / "examples" / "language_model.py"
 TEXT = "The quick brown fox asks each rank for a gradient, and every rank answers with the mean of all. " * 40
+# One bucket, since the XLA simulator compiles the backward pass again for each. Huge pages halve the kernel's time.
+FASTER = {"ALLREDUCE_GRADIENTS_BUCKET_SIZE_MB": 0, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def train(folder, preset, world_size, steps, *resume):
     """The device's name, and the held-out loss by step."""
     options = ["--text", "text.txt", "--length", 16, "--checkpoint", "lm.pt", "--steps", steps, *resume]
     options += ["--batch-size", 2 // world_size, "--eval-batches", 1]
-    env = {"ACCELERATORS_SIMULATE": preset, "HF_HUB_OFFLINE": 1}
+    env = {"ACCELERATORS_SIMULATE": preset, "HF_HUB_OFFLINE": 1} | FASTER
     ranks = [rank.check() for rank in run_ranks(SCRIPT, world_size, *options, env=env, cwd=folder, timeout=550)]
     reports = re.findall(r"step (\d+) on (\w+): held-out loss ([\d.]+),.* over 30 tokens", ranks[0].stdout)
     assert f"{steps}/{steps}" in ranks[0].stderr, "the progress bar must reach its end"
