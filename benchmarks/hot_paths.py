@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 Contenders = dict[str, Callable[[], object]]
 
+_STEP_SECONDS = 0.005
+_WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+
 
 def measure() -> Iterator[Figure]:
     large, step, metrics, move = on_two_ranks(__name__)
@@ -42,8 +45,8 @@ def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
     device = group.device
     batch = {"inputs": torch.randn(32, 256), "targets": torch.randn(32, 256)}
 
-    def network() -> nn.Module:
-        return nn.Sequential(nn.Linear(256, 384), nn.ReLU(), nn.Linear(384, 256))
+    def network(width: int) -> nn.Module:
+        return nn.Sequential(nn.Linear(256, width), nn.ReLU(), nn.Linear(width, 256))
 
     def trainer(model: Any, move: Any, autocast: Any, backward: Any, update: Any) -> Callable[[], None]:
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -67,21 +70,29 @@ def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
     def plain(optimizer: Any) -> None:
         optimizer.step()
 
+    backward = torch.Tensor.backward
+
+    def distance_from_wanted_time(width: int) -> float:
+        step = trainer(nn.parallel.DistributedDataParallel(network(width)), by_hand, bfloat16, backward, plain)
+        return abs(group.all_reduce(medians({"step": step}, rounds=30)["step"], "max") - _STEP_SECONDS)
+
+    # A slower step would hide our cost, and CPUs differ severalfold in bfloat16.
+    width = min(_WIDTHS, key=distance_from_wanted_time)
     # Both train one model, since two copies differ by a few percent only for where they lie in memory.
-    shared, backward = device.data_parallel(device.to(network())), torch.Tensor.backward
+    shared = device.data_parallel(device.to(network(width)))
     if type(shared) is not nn.parallel.DistributedDataParallel:
         raise SystemExit("data_parallel() no longer returns torch's own DDP, so the hand-written step needs its own.")
     return {
         "ours": trainer(shared, device.to, device.autocast, backward, device.step),
         "torch": trainer(shared, by_hand, bfloat16, backward, plain),
         "Accelerate": trainer(
-            accelerator.prepare(network()),
+            accelerator.prepare(network(width)),
             lambda data: send_to_device(data, accelerator.device),
             accelerator.autocast,
             accelerator.backward,
             plain,
         ),
-        "Fabric": trainer(fabric.setup(network()), fabric.to_device, fabric.autocast, fabric.backward, plain),
+        "Fabric": trainer(fabric.setup(network(width)), fabric.to_device, fabric.autocast, fabric.backward, plain),
     }
 
 
