@@ -6,6 +6,7 @@ import hashlib
 import numbers
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Parcel:
         map_leaves(self._add, data, "data", torch.Tensor)
         self.tensors: dict[str, torch.Tensor] = {}
         self.numbers: dict[str, Number] = {}
-        for path, leaf in sorted(self._leaves.items(), key=lambda item: item[0]):
+        for path in sorted(self._leaves):
+            leaf = self._leaves[path]
             if isinstance(leaf, torch.Tensor):
                 self.tensors[path] = leaf
             elif leaf is not None:
@@ -43,9 +45,9 @@ class Parcel:
 
     def seal(self) -> bytes:
         """A digest of the keys, shapes and dtypes, which rides along with host data so that a mismatch is noticed."""
-        first = int(self._rows_may_differ)
-        outline = [(path, tensor.dtype, *tensor.shape[first:]) for path, tensor in self.tensors.items()]
-        return hashlib.blake2b(repr((outline, list(self.numbers))).encode(), digest_size=SEAL_BYTES).digest()
+        tensors = self.tensors.values()
+        shapes = [tensor.shape[1:] if self._rows_may_differ else tensor.shape for tensor in tensors]
+        return _digest((*self.tensors, *(tensor.dtype for tensor in tensors), *shapes, *self.numbers))
 
     def compare(self, wire: Wire, call: str) -> None:
         """Raise on every rank, naming the difference, unless all make this call with the same kind of data."""
@@ -82,6 +84,11 @@ class Parcel:
         if name in self._leaves:
             raise CollectiveError(f"Two keys are both written {name}, so the ranks cannot match them. Use strings.")
         self._leaves[name] = leaf
+
+
+@lru_cache(maxsize=64)  # A loop reduces the same nest at every step.
+def _digest(outline: tuple[object, ...]) -> bytes:
+    return hashlib.blake2b(repr(outline).encode(), digest_size=SEAL_BYTES).digest()
 
 
 def by_dtype(tensors: dict[str, torch.Tensor]) -> dict[torch.dtype, dict[str, torch.Tensor]]:
