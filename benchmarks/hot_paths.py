@@ -74,7 +74,7 @@ def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
 
     def distance_from_wanted_time(width: int) -> float:
         step = trainer(nn.parallel.DistributedDataParallel(network(width)), by_hand, bfloat16, backward, plain)
-        return abs(group.all_reduce(medians({"step": step}, rounds=30)["step"], "max") - _STEP_SECONDS)
+        return abs(group.all_reduce(medians({"step": step}, rounds=15, calls=5)["step"], "max") - _STEP_SECONDS)
 
     # A slower step would hide our cost, and CPUs differ severalfold in bfloat16.
     width = min(_WIDTHS, key=distance_from_wanted_time)
@@ -85,6 +85,7 @@ def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
     return {
         "ours": trainer(shared, device.to, device.autocast, backward, device.step),
         "torch": trainer(shared, by_hand, bfloat16, backward, plain),
+        "torch again": trainer(shared, by_hand, bfloat16, backward, plain),  # Shows the noise.
         "Accelerate": trainer(
             accelerator.prepare(network(width)),
             lambda data: send_to_device(data, accelerator.device),
@@ -122,8 +123,9 @@ def _on_each_rank() -> None:
         }
         results = [
             medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=600, calls=3),
-            medians(_steps(group, accelerator, fabric), rounds=3000),
-            medians(_reductions(group, accelerator, fabric, metrics, lambda: torch.stack([*metrics.values()])), 100, 3),
+            # In fives: single steps take one of two times, by how gloo's threads wake, and a median jumps between them.
+            medians(_steps(group, accelerator, fabric), rounds=1200, calls=5),
+            medians(_reductions(group, accelerator, fabric, metrics, lambda: torch.stack([*metrics.values()])), 200, 5),
             medians(moves, rounds=100, calls=100),
         ]
         if group.rank == 0:
