@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,10 @@ _WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 
 def measure() -> Iterator[Figure]:
-    large, step, metrics, move = on_two_ranks(__name__)
+    large, step, step_cpu, metrics, move = on_two_ranks(__name__)
     yield Figure("all_reduce of 4 MiB", large["ours"] / large["torch"], "x torch", 1.05, listed(large))
-    yield Figure("Training step", step["ours"] / step["torch"], "x hand-written DDP", 1.02, listed(step))
+    for work, seconds in (("Training step", step), ("Training step, CPU time", step_cpu)):
+        yield Figure(work, seconds["ours"] / seconds["torch"], "x hand-written DDP", 1.02, listed(seconds))
     for work, seconds, limit in (("Reducing 64 metrics", metrics, 10), ("to() on 16 tensors", move, 1.5)):
         speedup = seconds["Accelerate"] / seconds["ours"]
         yield Figure(work, speedup, "x faster than Accelerate", limit, listed(seconds), more_is_better=True)
@@ -121,10 +123,12 @@ def _on_each_rank() -> None:
             "Accelerate": lambda: send_to_device(batch, cpu),
             "Fabric": lambda: fabric.to_device(batch),
         }
+        steps = _steps(group, accelerator, fabric)
         results = [
             medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=600, calls=3),
-            # In fives: single steps take one of two times, by how gloo's threads wake, and a median jumps between them.
-            medians(_steps(group, accelerator, fabric), rounds=1200, calls=5),
+            medians(steps, rounds=1000, calls=5),
+            # Without the waits for gloo's threads, which vary by more than the target allows.
+            medians(steps, rounds=1500, clock=time.thread_time),
             medians(_reductions(group, accelerator, fabric, metrics, lambda: torch.stack([*metrics.values()])), 200, 5),
             medians(moves, rounds=100, calls=100),
         ]

@@ -33,17 +33,22 @@ class Figure:
         return f"{verdict:<7}{self.work}: {self.value:.4g} {self.unit} ({target})\n{'':7}{self.detail}"
 
 
-def medians(contenders: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, float]:
+def medians(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int,
+    calls: int = 1,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Seconds per call. Each round runs every contender, in an order that is shuffled alike on every rank."""
     order, shuffler = list(contenders), random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in order}
     for _ in range(rounds + 1):
         shuffler.shuffle(order)
         for name in order:
-            function, start = contenders[name], time.perf_counter()
+            function, start = contenders[name], clock()
             for _ in range(calls):
                 function()
-            times[name].append((time.perf_counter() - start) / calls)
+            times[name].append((clock() - start) / calls)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}  # The first round warms up.
 
 
