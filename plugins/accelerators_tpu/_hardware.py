@@ -68,7 +68,7 @@ def find_hardware(host: Host) -> Hardware:
     googles = (address for address in host.list(_PCI) if attribute(address, "vendor") == _GOOGLE)
     addresses = [address for address in googles if attribute(address, "device") in _BY_DEVICE_ID]
     if not addresses:
-        raise unusable(Status.no_hardware, "no TPU is on the PCI bus")
+        raise unusable(Status.no_hardware, "No TPU is on the PCI bus")
     generation = _BY_DEVICE_ID[attribute(addresses[0], "device")]
     if generation.threaded and attribute(addresses[0], "subsystem_device") == _V3_SUBSYSTEM:
         generation = generation._replace(name="v3")

@@ -17,10 +17,10 @@ def visible_chips(host: Host, chips: Sequence[Chip], variables: Sequence[str]) -
     name = next((name for name in masks if masks[name]), None)
     if masks and name is None:
         names = " and ".join(masks)
-        raise unusable(Status.hidden, f"an empty {names} hides every chip", f"Unset {names}.")
+        raise unusable(Status.hidden, f"An empty {names} hides every chip", f"Unset {names}.")
     indices = _parse(name, masks[name], len(chips)) if name else range(len(chips))
     if denied := [chips[index].node for index in indices if not host.accessible(chips[index].node)]:
-        reason = f"this user may not open {', '.join(denied)}"
+        reason = f"This user may not open {', '.join(denied)}"
         raise unusable(Status.no_driver, reason, "Give this user read and write access to the TPU's device nodes.")
     return {index: chips[index] for index in indices}
 

@@ -25,7 +25,7 @@ def require_stack(host: Host, generation: Generation) -> None:
     stack = installed_stack(host)
     if stack is None:
         remedy = "Run: " + ", or else: ".join(_INSTALL[each] for each in generation.oldest)
-        raise unusable(Status.no_software, "neither torch-xla nor torch-tpu is installed", remedy)
+        raise unusable(Status.no_software, "Neither torch-xla nor torch-tpu is installed", remedy)
     name = _DISTRIBUTIONS[stack]
     version = host.package_version(name)
     if stack not in generation.oldest:

@@ -154,5 +154,5 @@ def test_torch_tpu_gets_launch_variables_in_a_world_of_one_only_if_it_will_read_
 def test_placing_needs_the_local_ranks_and_a_usable_device():
     with pytest.raises(PlacementError, match="LOCAL_WORLD_SIZE"):
         tpu().place(Ranks(1, 4, local_rank=1))
-    with pytest.raises(DeviceUnavailableError, match="no TPU"):
+    with pytest.raises(DeviceUnavailableError, match="No TPU"):
         tpu(chips=0).place(Ranks())
