@@ -18,9 +18,7 @@ class MissingExtraError(AcceleratorError, ModuleNotFoundError):
 def needs_extra(extra: str) -> Iterator[None]:
     """Surround an adapter's imports of its framework, so that a missing package names the extra that brings it."""
     remedy = f"Install it with `pip install 'accelerators[{extra}]'`."
-    # An older release would import, and fail only once training is under way.
-    for name, found, oldest in _too_old(extra):
-        raise MissingExtraError(f"This adapter needs {name} {oldest} or later, but found {found}. {remedy}", name=name)
+    _require_bounds(extra, remedy)
     try:
         yield
     except MissingExtraError:
@@ -32,15 +30,16 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from error
 
 
-def _too_old(extra: str) -> Iterator[tuple[str, str, str]]:
-    """The installed packages that are below the extra's own bounds, with their versions and those bounds."""
+def _require_bounds(extra: str, remedy: str) -> None:
+    """A release below the extra's own bounds would import, and fail only once training is under way."""
     pattern = re.compile(rf"([\w-]+).*?>=([\d.]+).*extra == .{extra}.$")
     with suppress(metadata.PackageNotFoundError):
-        for name, oldest in (
-            each.groups() for each in map(pattern.match, metadata.requires("accelerators") or []) if each
-        ):
-            if _release(found := metadata.version(name)) < _release(oldest):
-                yield name, found, oldest
+        for bound in filter(None, map(pattern.match, metadata.requires("accelerators") or [])):
+            name, oldest = bound.groups()
+            found = metadata.version(name)
+            if _release(found) < _release(oldest):
+                message = f"This adapter needs {name} {oldest} or later, but found {found}. {remedy}"
+                raise MissingExtraError(message, name=name)
 
 
 def _release(version: str) -> list[int]:
