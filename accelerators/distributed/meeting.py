@@ -73,7 +73,7 @@ class Meeting:
                 raise self._seat_taken()
             if not self._await("full" if self._chair else "verdict", seconds):
                 self._hold_inquest(task, seconds)
-            elif self._chair and not store.check([self._key("verdict")]):
+            elif self._chair and not self._has_verdict():
                 self._judge(judge)
             verdict = self._read_verdict()
             own = parse_object(store.get(self._key(f"answer/{self.rank}"))) if verdict.get("answers") else None
@@ -93,7 +93,7 @@ class Meeting:
     def raise_failure_of_others(self) -> None:
         """For a rank whose own error may only be the echo of one that another has reported."""
         with self._store_errors():
-            if self.venue.store.check([self._key("verdict")]):
+            if self._has_verdict():
                 self._read_verdict()
 
     def withdraw(self, why: str) -> None:
@@ -110,6 +110,9 @@ class Meeting:
 
     def _key(self, name: str, later: int = 0) -> str:
         return f"{self.prefix}/{self._round + later}/{name}"
+
+    def _has_verdict(self) -> bool:
+        return self.venue.store.check([self._key("verdict")])
 
     def _notice(self) -> dict[str, Any]:
         store = self.venue.store
@@ -135,7 +138,7 @@ class Meeting:
             self.prefix = notice["prefix"]
             if not venue.outlives_workers:
                 return self._check_notice(notice)
-            if not venue.store.check([self._key("verdict")]):
+            if not self._has_verdict():
                 return None
         if venue.port_taken:
             raise self._other_job()
@@ -147,7 +150,7 @@ class Meeting:
     def _check_notice(self, notice: dict[str, Any]) -> None:
         if notice.get("job") != self._job:
             raise self._other_job()
-        if self.venue.store.check([self._key("verdict")]):
+        if self._has_verdict():
             self._read_verdict()
             raise self._seat_taken()
         if notice["world_size"] != self.world_size:
