@@ -5,8 +5,9 @@ Importing this package imports neither torch nor any vendor's code.
 
 from typing import TYPE_CHECKING
 
+from accelerators._interfaces.launcher import Launcher
+from accelerators._interfaces.preset import Preset
 from accelerators._plugins import register
-from accelerators._ranks import get_ranks
 from accelerators.base import BaseDevice
 from accelerators.dtypes import DTypePolicy
 from accelerators.errors import (
@@ -20,14 +21,16 @@ from accelerators.errors import (
     LauncherError,
     PlacementError,
     PluginError,
+    RecompileWarning,
     RendezvousError,
     SnapshotError,
     UnknownDeviceError,
+    UnsupportedError,
 )
 from accelerators.hookspecs import hookimpl
 from accelerators.host import Host
-from accelerators.launchers.launcher import Launcher
-from accelerators.protocol import Device, Memory, Peer, Placement, Precompiles, Probe, Ranks, Status
+from accelerators.launchers._detect import get_ranks
+from accelerators.protocol import Device, Group, Loader, Memory, Peer, Placement, Precompiles, Probe, Ranks, Status
 from accelerators.registry import get_device, list_devices
 
 __all__ = [
@@ -45,7 +48,9 @@ __all__ = [
     "Host",
     "Launcher",
     "LauncherError",
+    "Loader",
     "Memory",
+    "ParallelModule",
     "Peer",
     "Placement",
     "PlacementError",
@@ -54,11 +59,14 @@ __all__ = [
     "Preset",
     "Probe",
     "Ranks",
+    "RecompileWarning",
     "RendezvousError",
     "SnapshotError",
     "Status",
     "UnknownDeviceError",
+    "UnsupportedError",
     "XLADevice",
+    "__version__",
     "get_device",
     "get_ranks",
     "hookimpl",
@@ -66,20 +74,23 @@ __all__ = [
     "load_checkpoint",
     "register",
     "save_checkpoint",
+    "unwrap",
 ]
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
+    from accelerators._ops.wrappers import unwrap
     from accelerators.checkpoint import load_checkpoint, save_checkpoint
-    from accelerators.distributed.group import Group
-    from accelerators.simulation import Preset
+    from accelerators.protocol._parallel import ParallelModule
     from accelerators.xla import XLADevice
 else:
     _LAZY = {
-        "Group": "distributed.group",
-        "Preset": "simulation",
+        "ParallelModule": "protocol._parallel",
         "XLADevice": "xla",
         "load_checkpoint": "checkpoint",
         "save_checkpoint": "checkpoint",
+        "unwrap": "_ops.wrappers",
     }
 
     def __getattr__(name):

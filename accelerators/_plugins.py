@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from accelerators import hookspecs
-from accelerators._text import describe
+from accelerators._utils.messages import describe
 
 T = TypeVar("T")
 

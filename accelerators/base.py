@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from accelerators._activation import Activation, require_available
-from accelerators._text import describe
+from accelerators._interfaces.driver import require_available
+from accelerators._runtime.activation import Activation
+from accelerators._runtime.state import default_group_exists, live_group
+from accelerators._utils.messages import describe
 from accelerators.dtypes import DTypePolicy
-from accelerators.errors import ArgumentError, PlacementError
+from accelerators.errors import ArgumentError, PlacementError, RendezvousError
 from accelerators.host import Host
-from accelerators.protocol import Memory, Peer, Placement, Probe, Ranks, Status
+from accelerators.protocol import Group, Loader, Memory, Peer, Placement, Probe, Ranks, Status
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
     from datetime import timedelta
+    from os import PathLike
 
     import torch
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.utils.data import DataLoader
 
-    from accelerators._transfer import Mover
-    from accelerators.distributed.group import Group
+    from accelerators._ops.fsdp import Engine
+    from accelerators._ops.transfer import Transfer
+    from accelerators.protocol._parallel import Blocks, ParallelModule
 
 T = TypeVar("T")
+M = TypeVar("M", bound="torch.nn.Module")
 
 _NO_QUIRKS = DTypePolicy()
 
@@ -58,9 +66,8 @@ class BaseDevice(ABC):
         return f"<{type(self).__name__} {self.name!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from accelerators.registry import _unpickle
-
-        return _unpickle, (self.name,)
+        # By name, as pickle itself will, because the registry is built on this class.
+        return pkgutil.resolve_name("accelerators.registry:_unpickle"), (self.name,)
 
     # Deciding: free of side effects.
 
@@ -90,6 +97,22 @@ class BaseDevice(ABC):
     @property
     def dry_run(self) -> bool:
         return False
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return frozenset()
+
+    def remedy_for(self, capability: str) -> str | None:
+        """What would give this device a capability that it lacks, as the last sentence of the error."""
+        return None
+
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:  # noqa: B027
+        """Raise `UnsupportedError` if the wiring cannot form these groups. Called before any of them is made.
+
+        Args:
+            groups: All siblings of one split or mesh axis. Together they hold each of the backend's ranks once.
+            ranks: This process's place in the job.
+        """
 
     def is_available(self) -> bool:
         return self.probe().status is Status.available
@@ -125,7 +148,7 @@ class BaseDevice(ABC):
         return {}
 
     def share(self, ranks: Ranks) -> Mapping[str, Any]:
-        """JSON values that this rank brings to the meeting, for `agree`."""
+        """JSON values that this rank brings to the rendezvous, for `agree`."""
         return {}
 
     def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]:
@@ -153,6 +176,15 @@ class BaseDevice(ABC):
         if (index := torch.device(placement.device).index) is not None:
             self._call_torch("set_device", index)
 
+    def new_group(self, groups: Sequence[Sequence[int]], timeout: timedelta) -> torch.distributed.ProcessGroup:
+        """Create all these sibling groups, and return the one that holds this rank. Every rank of the job calls it."""
+        import torch.distributed as dist
+
+        # Looked up now, because a vendor's import can replace it with one that records the siblings.
+        made = [dist.new_group(list(members), timeout=timeout) for members in groups]
+        own = next(index for index, members in enumerate(groups) if dist.get_rank() in members)
+        return cast("dist.ProcessGroup", made[own])
+
     def stop_backend(self, *, failed: bool) -> None:
         """Destroy the default group. After a failure the other ranks may never answer."""
         import torch.distributed as dist
@@ -179,19 +211,67 @@ class BaseDevice(ABC):
     def init_process_group(
         self, *, ranks: Ranks | None = None, timeout: timedelta | float = 1800, join_timeout: timedelta | float = 600
     ) -> Group:
-        from accelerators.distributed.startup import init_process_group
+        from accelerators.distributed.init import init_process_group
 
-        return init_process_group(self, ranks, timeout, join_timeout)
+        return init_process_group(self, self._activation, ranks, timeout, join_timeout)
 
     def to(self, data: T, *, non_blocking: bool = False) -> T:
         self._bound()
-        return self._mover.move(data, non_blocking and self.async_copies)
+        return self._transfer.move(data, non_blocking and self.async_copies)
 
-    def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> torch.nn.Module:
+    def loader(
+        self,
+        loader: DataLoader[Any],
+        *,
+        split: bool = True,
+        seed: int = 0,
+        group: Group | None = None,
+        prefetch: int = 2,
+    ) -> Loader:
         self._bound()
-        from accelerators._parallel import data_parallel
+        from accelerators.data import make_loader
 
-        return data_parallel(self, module, ddp_options)
+        return make_loader(self, group or self._job_group(), loader, split=split, seed=seed, prefetch=prefetch)
+
+    def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> ParallelModule:
+        self._bound()
+        from accelerators._ops.ddp import data_parallel
+
+        return data_parallel(self, self._job_group(), module, ddp_options)
+
+    def shard(
+        self,
+        module: torch.nn.Module,
+        *,
+        blocks: Blocks | None = None,
+        replicas: int = 1,
+        mesh: DeviceMesh | None = None,
+        dtype: torch.dtype | None = None,
+        recompute: bool = False,
+        weights: str | PathLike[str] | None = None,
+    ) -> ParallelModule:
+        self._bound()
+        from accelerators._ops.fsdp import Options, shard
+
+        options = Options(blocks, replicas, mesh, dtype, recompute, weights)
+        return shard(self, self._job_group(), module, options, self._shard_engine())
+
+    def sync_batchnorm(self, module: M) -> M:
+        from accelerators._ops.batchnorm import sync_batchnorm
+
+        return sync_batchnorm(self._job_group(), module)
+
+    def clip_grad_norm(self, model: torch.nn.Module, max_norm: float) -> torch.Tensor:
+        self._bound()
+        from accelerators._ops.clip import clip_grad_norm
+
+        return clip_grad_norm(self, model, max_norm)
+
+    def full_state_dict(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        self._bound()
+        from accelerators._ops.state_dict import full_state_dict
+
+        return full_state_dict(self, self._job_group(), model)
 
     def autocast(self, dtype: torch.dtype | None = None, *, enabled: bool = True) -> AbstractContextManager[None]:
         self._bound()
@@ -231,21 +311,21 @@ class BaseDevice(ABC):
         if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= seed < 2**32:
             raise ArgumentError(f"The seed is {seed!r}, but must be a whole number from 0 to {2**32 - 1}.")
         self._bound()
-        from accelerators import _random
+        from accelerators._ops import rng
 
-        _random.seed(int(seed))
+        rng.seed(int(seed))
 
     def get_rng_state(self) -> dict[str, Any]:
         self._bound()
-        from accelerators import _random
+        from accelerators._ops import rng
 
-        return _random.get_state(self)
+        return rng.get_state(self)
 
     def set_rng_state(self, state: Mapping[str, Any]) -> None:
         self._bound()
-        from accelerators import _random
+        from accelerators._ops import rng
 
-        _random.set_state(self, state)
+        rng.set_state(self, state)
 
     def memory(self) -> Memory:
         properties = self._call_torch("get_device_properties", self._bound())
@@ -270,15 +350,32 @@ class BaseDevice(ABC):
             return device
         return self._activation.activate(None)
 
-    @functools.cached_property
-    def _mover(self) -> Mover:
-        from accelerators._transfer import Mover
+    def _job_group(self) -> Group | None:
+        """The job's group, or None for a lone process that has started none."""
+        self._bound()
+        if default_group_exists():
+            return live_group() or self.init_process_group()
+        if (ranks := self._activation.ranks) and ranks.world_size > 1:
+            raise RendezvousError(
+                f"{ranks.world_size} ranks were launched but have no process group, so each would train alone. "
+                "Call device.init_process_group() first."
+            )
+        return None
 
-        return Mover(self.name, self._bound(), self.dtypes)
+    def _shard_engine(self) -> Engine:
+        from accelerators._ops.fsdp import eager_engine
+
+        return eager_engine
+
+    @functools.cached_property
+    def _transfer(self) -> Transfer:
+        from accelerators._ops.transfer import Transfer
+
+        return Transfer(self.name, self._bound(), self.dtypes)
 
     @functools.cached_property
     def _autocasts(self) -> Callable[[torch.dtype | None, bool], Callable[[], AbstractContextManager[None]]]:
-        from accelerators._precision import autocast_maker
+        from accelerators._ops.autocast import autocast_maker
 
         return functools.cache(functools.partial(autocast_maker, self.name, self.device_type, self.dtypes))
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from accelerators.protocol import Probe
+from accelerators._probe import Probe
 
 
 class AcceleratorError(Exception):
@@ -26,6 +23,10 @@ class DeviceUnavailableError(AcceleratorError):
 
 class UnknownDeviceError(AcceleratorError):
     """No plugin registers a device or a simulator preset of that name."""
+
+
+class UnsupportedError(AcceleratorError):
+    """The device's stack or wiring cannot do this. The message says what would work."""
 
 
 class LauncherError(AcceleratorError):
@@ -62,3 +63,7 @@ class PluginError(AcceleratorError):
 
 class FallbackWarning(UserWarning):
     """The automatic choice is the CPU, although an accelerator is present but unusable or a plugin is broken."""
+
+
+class RecompileWarning(UserWarning):
+    """Batch shapes keep changing, or differ between ranks, on a device that compiles again for each new shape."""

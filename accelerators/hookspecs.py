@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from accelerators._interfaces.launcher import Launcher
+    from accelerators._interfaces.preset import Preset
     from accelerators.host import Host
-    from accelerators.launchers.launcher import Launcher
     from accelerators.protocol import Device
-    from accelerators.simulation import Preset
 
 hookimpl = pluggy.HookimplMarker("accelerators")
 _hookspec = pluggy.HookspecMarker("accelerators")

@@ -43,9 +43,9 @@ def traffic(world_size: int) -> tuple[int, int]:
     import torch.distributed as dist
 
     from accelerators import Host, Ranks, get_device
-    from accelerators.distributed.formation import meet
-    from accelerators.distributed.meeting import Meeting
-    from accelerators.distributed.venue import Venue
+    from accelerators.distributed.bootstrap import meet
+    from accelerators.distributed.rendezvous.rounds import Meeting
+    from accelerators.distributed.rendezvous.store import Venue
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))

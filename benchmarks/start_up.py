@@ -37,7 +37,7 @@ def _rank(start: Callable[[], object], rank: int, port: int, gate: Any, times: A
 def _compare() -> None:
     import torch.distributed as dist
 
-    import accelerators.distributed.formation  # noqa: F401
+    import accelerators.distributed.bootstrap  # noqa: F401
     from accelerators import get_device
 
     starts: dict[str, Callable[[], object]] = {"ours": get_device("cpu").init_process_group}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accelerators._contracts.looking import examine
 from accelerators._contracts.session import Session, claim_stdout
-from accelerators._ranks import get_ranks
+from accelerators.launchers._detect import get_ranks
 
 
 def main(task_file: str) -> None:

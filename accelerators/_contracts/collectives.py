@@ -10,7 +10,7 @@ import torch
 
 from accelerators._contracts.data import FLOATS, INTEGERS
 from accelerators._contracts.trial import Trial
-from accelerators._tensors import dtype_name
+from accelerators._utils.tensors import dtype_name
 from accelerators.errors import DTypeError
 
 Tensors = dict[str, torch.Tensor]

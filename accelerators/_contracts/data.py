@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from accelerators._contracts.trial import Trial
-from accelerators._tensors import dtype_name, dtype_named
+from accelerators._utils.tensors import dtype_name, dtype_named
 from accelerators.checkpoint import save_checkpoint
 from accelerators.errors import DTypeError
 

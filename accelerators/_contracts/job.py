@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from accelerators._contracts.trial import Trial
-from accelerators.distributed.network import machine_id
+from accelerators._utils.network import machine_id
 
 _LATE_SECONDS = 0.2
 _LARGE_MIB = 4

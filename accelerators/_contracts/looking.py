@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from accelerators import _planning
-from accelerators._hosts.recording import RecordingHost
-from accelerators._text import describe
+from accelerators._jobs import planning
+from accelerators._utils.messages import describe
 from accelerators.base import BaseDevice
 from accelerators.errors import PlacementError
 from accelerators.host import Host
+from accelerators.host._recording import RecordingHost
 from accelerators.protocol import Device, Ranks, Status
 from accelerators.registry import get_device, list_devices
 
@@ -44,7 +44,7 @@ def examine(name: str, snapshots: Sequence[Snapshot]) -> dict[str, Any]:
         "place": list(_placements(device)),
     }
     # A wrong placement must not pass for a machine with too few devices, which skips the tests of several ranks.
-    return {"problems": problems, "several": _planning.fewest_several(device) or (2 if problems["place"] else None)}
+    return {"problems": problems, "several": planning.fewest_several(device) or (2 if problems["place"] else None)}
 
 
 def side_effects(action: Callable[[], object]) -> list[str]:
@@ -75,7 +75,7 @@ def _look(name: str) -> Device:
         getattr(device, member)
     device.is_available()
     device.place(Ranks())
-    _planning.fewest_several(device)
+    planning.fewest_several(device)
     return device
 
 

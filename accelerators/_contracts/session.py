@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
 from accelerators._contracts import CONTRACTS
-from accelerators._text import describe
+from accelerators._utils.messages import describe
 from accelerators.errors import AcceleratorError
 from accelerators.registry import get_device
 
 if TYPE_CHECKING:
-    from accelerators.distributed.group import Group
+    from accelerators.protocol import Group
 
 Report = dict[str, Any]
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from accelerators._contracts.trial import Trial
-from accelerators._tensors import dtype_named
+from accelerators._utils.tensors import dtype_named
 from accelerators.errors import DTypeError
 
 _STEPS = 3

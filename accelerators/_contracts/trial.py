@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from accelerators._tensors import as_bytes, dtype_name, dtype_named
-from accelerators.distributed.group import Group
+from accelerators._utils.tensors import as_bytes, dtype_name, dtype_named
+from accelerators.protocol import Group
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """The built-in devices, registered through the same hook as any plugin's."""
 
-from accelerators.builtin._pci import Bus
+from accelerators.builtin._gpu.pci import Bus
 from accelerators.builtin.cpu import CPUDevice
 from accelerators.builtin.cuda import CUDADevice
 from accelerators.builtin.mps import MPSDevice

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from accelerators._numbers import whole_number
+from accelerators._utils.parsing import whole_number
 from accelerators.dtypes import DTypePolicy
 from accelerators.host import Host
 

@@ -6,9 +6,9 @@ import warnings
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from accelerators.builtin import _amd, _nvidia
-from accelerators.builtin._gpu import GPUDevice
-from accelerators.builtin._survey import Survey, unusable
+from accelerators.builtin._gpu import amd, nvidia
+from accelerators.builtin._gpu.device import GPUDevice
+from accelerators.builtin._gpu.inventory import Inventory, unusable
 from accelerators.errors import DTypeError
 from accelerators.protocol import Placement, Status
 
@@ -27,11 +27,11 @@ class CUDADevice(GPUDevice):
     @property
     def distributed_backend(self) -> str:
         # torch is built without nccl for these two.
-        return "gloo" if self.host.platform == "win32" or _nvidia.is_jetson(self.host) else "nccl"
+        return "gloo" if self.host.platform == "win32" or nvidia.is_jetson(self.host) else "nccl"
 
     @property
     def visibility_variable(self) -> str:  # type: ignore[override]
-        return (_amd.masks(self.host) or [_amd.HIP_MASK])[-1] if self._is_rocm else _nvidia.MASK
+        return (amd.masks(self.host) or [amd.HIP_MASK])[-1] if self._is_rocm else nvidia.MASK
 
     def autocast(self, dtype: torch.dtype | None = None, *, enabled: bool = True) -> AbstractContextManager[None]:
         import torch
@@ -58,9 +58,9 @@ class CUDADevice(GPUDevice):
     def _is_rocm(self) -> bool:
         return "hip" in self.host.torch_build
 
-    def _survey(self) -> Survey:
-        first, second = (_amd, _nvidia) if self._is_rocm else (_nvidia, _amd)
-        found: Survey | None = first.survey(self.host, self._bus) or second.survey(self.host, self._bus)
+    def _survey(self) -> Inventory:
+        first, second = (amd, nvidia) if self._is_rocm else (nvidia, amd)
+        found: Inventory | None = first.survey(self.host, self._bus) or second.survey(self.host, self._bus)
         return found or unusable(Status.no_hardware, "No NVIDIA GPU and no AMD compute GPU was found")
 
     def _runs_on_another_gpu(self, placement: Placement) -> bool:

@@ -10,13 +10,13 @@ import sys
 import tempfile
 from typing import Any
 
-from accelerators import _local_job, _planning
 from accelerators._contracts import ACCEPTANCE
 from accelerators._contracts.session import Session, claim_stdout
-from accelerators._ranks import get_ranks
+from accelerators._jobs import planning, spawn
 from accelerators.cli._layout import hanging
 from accelerators.cli._options import add_choices, rank_count, require_simulator_runs
 from accelerators.errors import AcceleratorError, LauncherError
+from accelerators.launchers._detect import get_ranks
 
 SUMMARY = "Start ranks, or join the launcher's, and test placement, collectives, dtypes and training."
 
@@ -56,14 +56,14 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _start_ranks(arguments: argparse.Namespace) -> int:
-    device = _planning.device_for_job(None, several=arguments.nproc != 1)
-    count = arguments.nproc or _planning.default_count(device, on_cpu=2)
-    _planning.require_placeable(device, count)
+    device = planning.device_for_job(None, several=arguments.nproc != 1)
+    count = arguments.nproc or planning.default_count(device, on_cpu=2)
+    planning.require_placeable(device, count)
     if count == 1:
         return _take_part(arguments.json, speaks=True)
     command = [sys.executable, "-m", "accelerators", "check", *["--json"] * arguments.json]
     with tempfile.TemporaryFile("w+") as output:
-        statuses = _local_job.run_ranks(command, count, {}, output if arguments.json else None)
+        statuses = spawn.run_ranks(command, count, {}, output if arguments.json else None)
         output.seek(0)
         printed = output.read().strip()
     crashes = [

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from accelerators._hosts.recording import RecordingHost
-from accelerators._ranks import get_ranks
-from accelerators._text import describe
+from accelerators._utils.messages import describe
 from accelerators.cli._doctor_text import render
 from accelerators.cli._options import add_choices, require_simulator_runs
 from accelerators.errors import AcceleratorError, FallbackWarning, PluginError, SnapshotError
 from accelerators.host import Host
+from accelerators.host._recording import RecordingHost
+from accelerators.launchers._detect import get_ranks
 from accelerators.protocol import Device
 from accelerators.registry import get_device, list_devices
 

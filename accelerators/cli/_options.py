@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from accelerators._text import chosen_name
+from accelerators._utils.messages import normalize_name
 from accelerators.simulation import _engine
 
 _MOST_RANKS = 4096
@@ -18,7 +18,7 @@ def add_choices(parser: argparse.ArgumentParser) -> None:
 
 def apply_choices(arguments: argparse.Namespace) -> None:
     """As variables, so that the ranks inherit them."""
-    if name := chosen_name(getattr(arguments, "device", None)):
+    if name := normalize_name(getattr(arguments, "device", None)):
         os.environ["ACCELERATORS_DEVICE"] = name
     if preset := getattr(arguments, "simulate", None):
         os.environ[_engine.VARIABLE] = preset

@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from accelerators import _planning
+from accelerators._jobs import planning
 from accelerators.cli import _torchrun
 from accelerators.cli._options import add_choices, rank_count, require_simulator_runs
 from accelerators.protocol import Device, Precompiles
@@ -60,9 +60,9 @@ def parse(words: list[str]) -> argparse.Namespace:
 def main(arguments: argparse.Namespace) -> int:
     require_simulator_runs()
     nodes = _torchrun.fewest_nodes(arguments)
-    device = _planning.device_for_job(None, several=nodes * (arguments.nproc or 1) > 1)
-    count = arguments.nproc or _planning.default_count(device, on_cpu=1)
-    _planning.require_placeable(device, count, nodes, min(arguments.node_rank, nodes - 1))
+    device = planning.device_for_job(None, several=nodes * (arguments.nproc or 1) > 1)
+    count = arguments.nproc or planning.default_count(device, on_cpu=1)
+    planning.require_placeable(device, count, nodes, min(arguments.node_rank, nodes - 1))
     if arguments.precompile:
         return _precompile(device, arguments, count)
     _say(f"starting {count} rank{'s' * (count > 1)} on {_name(device)}")

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
-from accelerators._ranks import get_ranks
-from accelerators._text import describe
-from accelerators.distributed.network import LOOPBACK, free_port
+from accelerators._utils.messages import describe
+from accelerators._utils.network import LOOPBACK, free_port
 from accelerators.errors import DeviceUnavailableError, LauncherError
+from accelerators.launchers._detect import get_ranks
 
 _OURS_TO_FILL = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port")
 _TORCHRUN_PORT = 29500

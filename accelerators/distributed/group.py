@@ -14,27 +14,28 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from accelerators._text import describe
-from accelerators.distributed import objects
-from accelerators.distributed.all_gather import all_gather, attach_gradients
-from accelerators.distributed.all_reduce import all_reduce
-from accelerators.distributed.broadcast import broadcast
-from accelerators.distributed.links import Links
-from accelerators.distributed.parcel import Parcel
-from accelerators.distributed.reductions import plainly_added
-from accelerators.distributed.wires import WireError
+from accelerators._utils.messages import describe
+from accelerators.distributed.collectives import objects
+from accelerators.distributed.collectives.all_gather import all_gather, attach_gradients
+from accelerators.distributed.collectives.all_reduce import all_reduce
+from accelerators.distributed.collectives.broadcast import broadcast
+from accelerators.distributed.collectives.flat_tree import Parcel
+from accelerators.distributed.exact.reduce import plainly_added
+from accelerators.distributed.transport.channels import Links
+from accelerators.distributed.transport.communicator import WireError
 from accelerators.errors import CollectiveError
 from accelerators.protocol import Device, Ranks
+from accelerators.protocol import Group as _Group
 
 if TYPE_CHECKING:
-    from accelerators.base import BaseDevice
+    from accelerators._interfaces.driver import Driver
 
 T = TypeVar("T")
 
 _OPS = ("sum", "mean", "min", "max")
 
 
-class Group:
+class Group(_Group):
     """The ranks of a job, as `Device.init_process_group()` returns them. Leaving its `with` block closes it.
 
     `data` is a tensor, a Python number or any nest of them. A result has its structure, types, dtypes and devices, is
@@ -51,7 +52,7 @@ class Group:
     process_group: dist.ProcessGroup
     """torch.distributed's default group."""
 
-    def __init__(self, device: BaseDevice, ranks: Ranks, links: Links) -> None:
+    def __init__(self, device: Driver, ranks: Ranks, links: Links) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.ranks, self.backend, self.device = ranks, device.distributed_backend, device
         self.process_group = cast(dist.ProcessGroup, dist.group.WORLD)
@@ -139,6 +140,8 @@ class Group:
         if is_main:
             self._await_block()
         self._await_block()
+
+    split = mesh = stop_signal = None
 
     def close(self) -> None:
         """Destroy the default group, unless someone else started it. Closing twice does nothing."""

@@ -15,7 +15,7 @@ with needs_extra("ray"):
     from ray.train.backend import Backend
     from ray.train.torch import TorchConfig
 
-    from accelerators.integrations import _ray_worker as worker
+    from accelerators.integrations._ray import worker
 
 __all__ = ["DeviceConfig"]
 

@@ -1,9 +1,9 @@
 """The built-in launchers, registered through the same hook as any plugin's."""
 
+from accelerators._interfaces.launcher import Launcher
 from accelerators.hookspecs import hookimpl
 from accelerators.launchers.env import Env
 from accelerators.launchers.hydra import Hydra
-from accelerators.launchers.launcher import Launcher
 from accelerators.launchers.lightning import Lightning
 from accelerators.launchers.lsf import LSF
 from accelerators.launchers.mvapich import MVAPICH

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from accelerators._numbers import whole_number
+from accelerators._utils.parsing import whole_number
 from accelerators.errors import LauncherError
 from accelerators.host import Host
 from accelerators.protocol import Ranks

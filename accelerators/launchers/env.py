@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+from accelerators._interfaces.launcher import Launcher
 from accelerators.host import Host
-from accelerators.launchers._unmarked import UnmarkedLauncher
+from accelerators.launchers._nesting import AmbiguousLauncher
 from accelerators.launchers._variables import derived_port, first_set, is_positive, is_set, number, read_ranks, text
-from accelerators.launchers.launcher import Launcher
 from accelerators.launchers.lightning import Lightning
 from accelerators.protocol import Ranks
 
 
-class Env(UnmarkedLauncher):
+class Env(AmbiguousLauncher):
     name = "env"
     priority = 60
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 
+from accelerators._interfaces.launcher import Launcher
 from accelerators.host import Host
-from accelerators.launchers._ancestors import ancestor_arguments
+from accelerators.launchers._process_tree import ancestor_arguments
 from accelerators.launchers._variables import derived_port, first_set, is_set, read_ranks, text
-from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
 

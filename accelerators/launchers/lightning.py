@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from accelerators._numbers import whole_number
+from accelerators._utils.parsing import whole_number
 from accelerators.host import Host
-from accelerators.launchers._unmarked import UnmarkedLauncher
+from accelerators.launchers._nesting import AmbiguousLauncher
 from accelerators.launchers._variables import (
     derived_port,
     is_positive,
@@ -20,7 +20,7 @@ from accelerators.protocol import Ranks
 _VARIABLES = ("NODE_RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
-class Lightning(UnmarkedLauncher):
+class Lightning(AmbiguousLauncher):
     name = "lightning"
     priority = 70
 

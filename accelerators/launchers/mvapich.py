@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from accelerators._interfaces.launcher import Launcher
 from accelerators.host import Host
 from accelerators.launchers._variables import derived_port, is_set, read_ranks, text
 from accelerators.launchers.hydra import Hydra
-from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from accelerators._interfaces.launcher import Launcher
 from accelerators.host import Host
-from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
 

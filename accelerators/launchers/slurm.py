@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from accelerators._numbers import whole_number
+from accelerators._interfaces.launcher import Launcher
+from accelerators._utils.parsing import whole_number
 from accelerators.host import Host
-from accelerators.launchers._ancestors import ancestor_arguments
-from accelerators.launchers._slurm_lists import node_names, task_counts
+from accelerators.launchers._hostlist import node_names, task_counts
+from accelerators.launchers._process_tree import ancestor_arguments
 from accelerators.launchers._variables import (
     derived_port,
     first_set,
@@ -20,7 +21,6 @@ from accelerators.launchers._variables import (
     refusal,
     text,
 )
-from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
 T = TypeVar("T")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from accelerators.host import Host
-from accelerators.launchers._unmarked import UnmarkedLauncher
+from accelerators.launchers._nesting import AmbiguousLauncher
 from accelerators.launchers._variables import is_set, number, read_ranks, text
 from accelerators.protocol import Ranks
 
 _PORT = 12355  # torch_xla's own default.
 
 
-class TorchXLA(UnmarkedLauncher):
+class TorchXLA(AmbiguousLauncher):
     name = "torch_xla"
     priority = 80
 

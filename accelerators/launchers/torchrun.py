@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from accelerators._interfaces.launcher import Launcher
 from accelerators.host import Host
 from accelerators.launchers._variables import is_set, read_ranks, text
-from accelerators.launchers.launcher import Launcher
 from accelerators.protocol import Ranks
 
 

@@ -1,6 +1,6 @@
 """The vendor-free engine of the simulator, on which a plugin builds its presets."""
 
-from accelerators.simulation._claims import claim
-from accelerators.simulation._preset import Preset
+from accelerators._interfaces.preset import Preset
+from accelerators.simulation._device_locks import claim
 
 __all__ = ["Preset", "claim"]

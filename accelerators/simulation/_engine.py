@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import os
 import pkgutil
-import re
 import sys
 from functools import cache
 
 from accelerators import _plugins
-from accelerators._hosts.live import LIVE_HOST
-from accelerators._text import suggest
+from accelerators._interfaces.preset import Preset
+from accelerators._utils.messages import suggest
+from accelerators._utils.parsing import release
 from accelerators.errors import DeviceUnavailableError, UnknownDeviceError
 from accelerators.host import Host
+from accelerators.host._base import LIVE_HOST
 from accelerators.protocol import Probe, Status
 from accelerators.simulation._host import SimulatedHost
 from accelerators.simulation._imports import StandInFinder
-from accelerators.simulation._preset import Preset
 
 VARIABLE = "ACCELERATORS_SIMULATE"
 _installed: set[str] = set()
@@ -41,7 +41,7 @@ def simulated_host(name: str) -> Host:
 
 @cache
 def _host_of(name: str) -> Host:
-    return SimulatedHost(find_preset(name))
+    return SimulatedHost(find_preset(name), install)
 
 
 def missing_packages(preset: Preset) -> list[str]:
@@ -49,7 +49,7 @@ def missing_packages(preset: Preset) -> list[str]:
     return [
         f"{name}>={oldest}"
         for name, oldest in preset.requires.items()
-        if _release(LIVE_HOST.package_version(name) or "") < _release(oldest)
+        if release(LIVE_HOST.package_version(name)) < release(oldest)
     ]
 
 
@@ -81,7 +81,3 @@ def on_torch_import() -> None:
         return  # torch would bury the message; choosing or activating the device raises it plainly.
     if preset.autoload:
         pkgutil.resolve_name(preset.autoload)()
-
-
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version.partition("+")[0])))

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-from accelerators._hosts.live import LIVE_HOST
-from accelerators._hosts.view import HostView
+from accelerators._interfaces.preset import Preset
 from accelerators.host import Host
-from accelerators.simulation._preset import Preset
+from accelerators.host._base import LIVE_HOST
+from accelerators.host._views import HostView
 
 _HARDWARE_FOLDERS = ("/dev/", "/sys/", "/proc/driver/")
 
 
 class SimulatedHost(HostView):
-    def __init__(self, preset: Preset) -> None:
+    def __init__(self, preset: Preset, install: Callable[[], object]) -> None:
         super().__init__(Host.from_snapshot(preset.snapshot()))
         self._replayed = False
         self._simulated_device = preset.device
+        self._install = install
 
     @property
     def env(self) -> Mapping[str, str]:
@@ -27,6 +28,9 @@ class SimulatedHost(HostView):
     @property
     def initial_env(self) -> Mapping[str, str]:
         return ChainMap(cast(Any, LIVE_HOST.initial_env), dict(self._inner.env))
+
+    def _before_torch_import(self) -> None:
+        self._install()
 
     def _files_at(self, path: str) -> Host:
         # Real hardware stays hidden, but a launcher's host file must be found.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerators._contracts import CONFORMANCE
-from accelerators._local_job import run_ranks
+from accelerators._jobs.spawn import run_ranks
 
 _LOG_SHOWN = 3000
 

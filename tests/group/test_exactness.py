@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from accelerators import DTypePolicy
-from accelerators.distributed import reductions
+from accelerators.distributed.exact import reduce
 from support.processes import run_python, run_ranks
 
 SCRIPT = Path(__file__).with_name("exactness.py")
@@ -70,9 +70,9 @@ def test_limbs_add_exactly_in_a_large_job(policy, dtype, world_size):
     wire = WholeJob(policy, world_size, len(totals))
 
     wrapped = [(total - limits.min) % 2**limits.bits + limits.min for total in totals]
-    assert reductions.reduce(wire, flat, "sum")[: len(totals)].tolist() == wrapped
+    assert reduce.reduce(wire, flat, "sum")[: len(totals)].tolist() == wrapped
     assert wire.sent_per_number <= 6, "traffic must not grow with the job, as it would by gathering"
-    means = reductions.reduce(wire, flat, "mean")[: len(totals)].tolist()
+    means = reduce.reduce(wire, flat, "mean")[: len(totals)].tolist()
     assert means == pytest.approx([total / world_size for total in totals], rel=3e-7)
 
 
@@ -82,7 +82,8 @@ def test_lazy_tensors_stay_in_the_graph():
         import torch, torch_xla
         from torch_xla.debug import metrics
         from accelerators import DTypePolicy
-        from accelerators.distributed import moves, reductions
+        from accelerators.distributed.exact import copy
+        from accelerators.distributed.exact import reduce
 
         class Echo:
             policy = DTypePolicy(reducible=frozenset({"float32"}), gatherable=frozenset(), broadcastable=frozenset())
@@ -93,9 +94,9 @@ def test_lazy_tensors_stay_in_the_graph():
         for dtype in (torch.bool, torch.int16, torch.int32, torch.int64, torch.bfloat16, torch.float32):
             flat = torch.ones(3, dtype=dtype).to("xla")
             for op in ("sum", "mean", "min", "max"):
-                assert reductions.reduce(Echo, flat, op).device == flat.device
+                assert reduce.reduce(Echo, flat, op).device == flat.device
             if not dtype.is_floating_point:
-                moves.gather(Echo, flat), moves.broadcast(Echo, flat, 1)
+                copy.gather(Echo, flat), copy.broadcast(Echo, flat, 1)
         assert not metrics.executed_fallback_ops() and not metrics.metric_data("ExecuteTime"), metrics.metrics_report()
         (flat + 1).cpu()
         assert metrics.metric_data("ExecuteTime"), "a read to the host must show"

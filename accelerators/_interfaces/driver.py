@@ -1,0 +1,56 @@
+"""`Driver`: a device as the layers below `BaseDevice` see it. `BaseDevice` documents each override point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from accelerators._probe import Probe, Status, explain
+from accelerators.errors import DeviceUnavailableError, UnsupportedError
+from accelerators.protocol import Device, Peer, Placement, Ranks
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    import torch.distributed as dist
+
+    from accelerators.host import Host
+
+
+class Driver(Device, Protocol):
+    host: Host
+    group_first: bool
+    async_copies: bool
+
+    def remedy_for(self, capability: str) -> str | None: ...
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None: ...
+    def import_env(self, ranks: Ranks) -> Mapping[str, str]: ...
+    def share(self, ranks: Ranks) -> Mapping[str, Any]: ...
+    def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]: ...
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None: ...
+    def start_backend(self, store: dist.Store, ranks: Ranks, timeout: timedelta) -> None: ...
+    def bind_thread(self, placement: Placement) -> None: ...
+    def new_group(self, groups: Sequence[Sequence[int]], timeout: timedelta) -> dist.ProcessGroup: ...
+    def stop_backend(self, *, failed: bool) -> None: ...
+    def get_generator_state(self) -> Any: ...
+    def set_generator_state(self, state: Any) -> None: ...
+
+
+def require_available(device: Device) -> Probe:
+    probe = device.probe()
+    if probe.status is not Status.available:
+        raise DeviceUnavailableError(explain(device.name, probe), probe)
+    return probe
+
+
+_FALLBACKS = {
+    "shard": "Use device.data_parallel() for a model that fits on one device",
+    "mesh": "Use shard(replicas=...) or group.split(), where `accelerators doctor` lists them",
+    "split": "Use the whole group",
+}
+
+
+def require_capability(device: Driver, capability: str) -> None:
+    if capability not in device.capabilities:
+        remedy = device.remedy_for(capability) or _FALLBACKS[capability]
+        raise UnsupportedError(f"{device.name} does not have the capability {capability!r} here. {remedy.rstrip('.')}.")

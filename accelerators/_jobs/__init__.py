@@ -1,0 +1,1 @@
+"""Planning and starting the ranks of a job on this host."""

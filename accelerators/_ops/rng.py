@@ -1,0 +1,67 @@
+"""Seeding, saving and restoring every random generator that a training script draws from."""
+
+from __future__ import annotations
+
+import random
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from accelerators._utils.messages import describe
+from accelerators.errors import ArgumentError
+
+try:
+    import numpy
+except ImportError:
+    numpy = None  # type: ignore[assignment]
+
+if TYPE_CHECKING:
+    from accelerators._interfaces.driver import Driver
+
+
+def seed(value: int) -> None:
+    random.seed(value)
+    if numpy:
+        numpy.random.seed(value)
+    torch.manual_seed(value)
+
+
+def get_state(device: Driver) -> dict[str, Any]:
+    state = {
+        "python": random.getstate(),
+        "torch": torch.get_rng_state(),
+        "device": _generator_name(device),
+        "generator": device.get_generator_state(),
+    }
+    if numpy:
+        # An array would not load with weights_only=True.
+        parts: Any = numpy.random.get_state()
+        state["numpy"] = [part.tolist() if isinstance(part, numpy.ndarray) else part for part in parts]
+    return state
+
+
+def set_state(device: Driver, state: Mapping[str, Any]) -> None:
+    try:
+        (version, words, gauss), host_state, source = state["python"], state["torch"].cpu(), state["device"]
+        random.setstate((version, tuple(words), gauss))
+        if numpy and "numpy" in state:
+            numpy.random.set_state(tuple(state["numpy"]))
+        if source != _generator_name(device):
+            warnings.warn(
+                f"This random state was saved on {source}, so random operations on {_generator_name(device)} will "
+                "not repeat that run. The host's generators were restored.",
+                stacklevel=3,
+            )
+        elif (generator := state["generator"]) is not None:
+            device.set_generator_state(generator.cpu() if isinstance(generator, torch.Tensor) else generator)
+        # Last, because setting a device's generator can reseed the host's.
+        torch.set_rng_state(host_state)
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise ArgumentError(f"This is not a state that get_rng_state() returned ({describe(error)}).") from error
+
+
+def _generator_name(device: Driver) -> str:
+    """One piece of hardware has another generator under each of its stacks."""
+    return device.name if device.name == device.device_type else f"{device.name} ({device.device_type})"

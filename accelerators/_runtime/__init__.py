@@ -1,0 +1,1 @@
+"""What this process has started: the device, and the job's group."""

@@ -1,1 +1,0 @@
-"""The parts of `save_checkpoint` and `load_checkpoint`."""

@@ -1,0 +1,32 @@
+"""Wording that error messages share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+_MOST_RANKS_LISTED = 32
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def list_ranks(ranks: Iterable[int]) -> str:
+    ordered = sorted(ranks)
+    more = len(ordered) - _MOST_RANKS_LISTED
+    return ", ".join(map(str, ordered[:_MOST_RANKS_LISTED])) + (f" and {more} more" if more > 0 else "")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The sentences that follow "unknown name"."""
+    import difflib
+
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1, cutoff=0.5)
+    return (f"Did you mean {nearest[0]!r}? " if nearest else "") + f"Known: {', '.join(names) or 'none'}."
+
+
+def normalize_name(text: str | None) -> str | None:
+    """A name as people type it; None where it leaves the choice to us."""
+    name = (text or "").strip().lower()
+    return None if name in ("", "auto") else name

@@ -1,0 +1,18 @@
+"""Numbers and versions in variables and system files."""
+
+from __future__ import annotations
+
+import re
+
+_MOST_DIGITS = 20  # Enough for 64 bits.
+
+
+def whole_number(text: str) -> int | None:
+    """Stricter than int(), which takes signs, spaces, underscores and the digits of other scripts."""
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS else None
+
+
+def release(version: str | None) -> tuple[int, ...]:
+    """A version's leading numbers: (2, 9, 0) for "2.9.0a0+cpu". Empty where it has none."""
+    found = re.match(r"\s*v?(\d+(?:\.\d+)*)", version or "", re.ASCII)
+    return tuple(map(int, found[1].split("."))) if found else ()

@@ -1,1 +1,0 @@
-"""The private parts of `XLADevice`. Only `settings` is free of torch."""

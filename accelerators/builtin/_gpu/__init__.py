@@ -1,0 +1,1 @@
+"""Finding GPUs from files, and what cuda and xpu share."""

@@ -1,0 +1,142 @@
+"""The agenda of the meeting: arrive, take a device, activate it, start the backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from datetime import timedelta
+from functools import partial
+
+import torch.distributed as dist
+
+from accelerators._interfaces.driver import Driver
+from accelerators._runtime.activation import Activation
+from accelerators._runtime.state import default_group_exists
+from accelerators._utils import network
+from accelerators.distributed.group import Group
+from accelerators.distributed.rendezvous.rounds import Meeting
+from accelerators.distributed.rendezvous.store import open_venue, venue_of_default_group
+from accelerators.distributed.rendezvous.validation import judge_arrivals, judge_placements
+from accelerators.distributed.transport.channels import Links
+from accelerators.errors import AcceleratorError, DeviceUnavailableError, RendezvousError
+from accelerators.host import _environ
+from accelerators.launchers._detect import get_job_id
+from accelerators.protocol import Placement, Ranks
+
+
+def form_group(
+    device: Driver,
+    activation: Activation,
+    ranks: Ranks,
+    ranks_given: bool,
+    setback: AcceleratorError | None,
+    timeout: timedelta,
+    join_timeout: timedelta,
+) -> Group:
+    if not dist.is_available():
+        raise RendezvousError("This torch was built without torch.distributed. Install a build that has it.")
+    adopted, seconds = default_group_exists(), join_timeout.total_seconds()
+    if adopted:
+        ranks = _ranks_to_adopt(device, ranks, ranks_given)
+        meeting = Meeting(venue_of_default_group(ranks), ranks.rank, ranks.world_size, None, seconds)
+    else:
+        job = None if ranks_given else get_job_id(device.host)
+        meeting = Meeting(open_venue(ranks, seconds), ranks.rank, ranks.world_size, job, seconds)
+
+    ranks, placement, agreed = meet(meeting, device, activation, ranks)
+    with meeting.reporting("activate"):
+        if setback:
+            raise setback
+        activation.start(ranks, placement, agreed)
+    meeting.round("activate")
+    try:
+        with meeting.reporting(f"start {device.distributed_backend}"):
+            if not adopted:
+                _start_backend(meeting, device, activation, ranks, timeout)
+            device.activate()
+        meeting.round(f"start {device.distributed_backend}")
+    except BaseException:
+        if not adopted and default_group_exists():
+            device.stop_backend(failed=True)
+        raise
+    meeting.leave(tally="started")
+    if not adopted:
+        # A backend may connect only at its first collective, which can be long in coming.
+        meeting.venue.store.set_timeout(timeout)
+    return Group(device, ranks, Links(device, meeting, timeout, adopted))
+
+
+def meet(
+    meeting: Meeting, device: Driver, activation: Activation, ranks: Ranks
+) -> tuple[Ranks, Placement, dict[str, str]]:
+    """The rounds before the runtime starts. Returns the completed ranks, the placement and the agreed variables."""
+    card = {
+        "device": f"{device.name} ({device.distributed_backend})",
+        "machine": network.machine_id(),
+        "address": meeting.venue.address,
+    }
+    common, place = meeting.join(card, judge_arrivals)
+    with meeting.reporting("take a device"):
+        ranks = dataclasses.replace(
+            ranks, **{name: value for name, value in place.items() if getattr(ranks, name) is None}
+        )
+        address = _address_for_peers(meeting.venue.address, common["outside"])
+        placement = activation.place(ranks)
+        shared = json.loads(json.dumps(dict(device.share(ranks))))
+        holder = network.reserve_port(address)
+    with holder:
+        card |= {"address": address}
+        offer = {
+            "ranks": vars(ranks),
+            "unique_id": placement.unique_id,
+            "port": holder.getsockname()[1],
+            "shared": shared,
+        }
+        agreed, _ = meeting.round("take a device", card | offer, partial(judge_placements, device.agree))
+    return ranks, placement, agreed
+
+
+def _address_for_peers(towards_store: str, outside: str | None) -> str:
+    """`outside` is the address of some rank, given only when the job spans hosts."""
+    if outside is None:
+        return towards_store
+    address = network.address_towards(outside) if network.is_loopback(towards_store) else towards_store
+    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := network.gloo_interface(address)):
+        _environ.export({"GLOO_SOCKET_IFNAME": interface})
+    return address
+
+
+def _start_backend(meeting: Meeting, device: Driver, activation: Activation, ranks: Ranks, timeout: timedelta) -> None:
+    backend = device.distributed_backend
+    try:
+        with activation.vendor_code(f"start {backend}"):
+            device.start_backend(dist.PrefixStore(f"{meeting.prefix}/backend", meeting.venue.store), ranks, timeout)
+    except DeviceUnavailableError:
+        meeting.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
+        raise
+    if (size := dist.get_world_size()) != ranks.world_size:
+        raise RendezvousError(
+            f"{ranks.world_size} ranks were launched, but {backend} formed a world of {size}, so they would not "
+            "share gradients. Check the vendor's variables with `accelerators doctor`."
+        )
+
+
+def _ranks_to_adopt(device: Driver, ranks: Ranks, ranks_given: bool) -> Ranks:
+    remedy = "Destroy it first, or leave starting it to device.init_process_group()."
+    backends = dict(entry.split(":") for entry in dist.get_backend_config().split(",") if ":" in entry)
+    found = backends.get(device.device_type, dist.get_backend())
+    if device.distributed_backend not in (found, dist.get_backend()):
+        raise RendezvousError(
+            f"A default process group already runs on {found}, but {device.name} needs "
+            f"{device.distributed_backend}. {remedy}"
+        )
+    if ranks.launcher == "none" and not ranks_given:
+        # Spawned by hand, with the ranks passed to torch directly.
+        return Ranks(dist.get_rank(), dist.get_world_size())
+    if dist.get_world_size() != ranks.world_size:
+        raise RendezvousError(
+            f"A default process group of {dist.get_world_size()} ranks already exists, but the world size is "
+            f"{ranks.world_size}. {remedy}"
+        )
+    return ranks

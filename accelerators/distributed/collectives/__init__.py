@@ -1,0 +1,1 @@
+"""The collectives, on nested containers of tensors and numbers and on objects."""

@@ -1,0 +1,67 @@
+"""Host tensors and Python numbers as the bytes of one buffer, which keeps every bit of every dtype."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from accelerators.distributed.collectives.flat_tree import SEAL_BYTES, Parcel
+from accelerators.distributed.collectives.scalars import Number
+
+Shapes = dict[str, Sequence[int]]
+
+_ALIGNMENT = 16
+# gloo aborts the process when buffers differ in length. With padding, a few keys too many reach the seal's check.
+_PADDED_TO = 1024
+_NUMBER_BYTES = 9
+_CODES = {bool: "?", int: "q", float: "d"}
+
+
+class Crate:
+    """The layout of one rank's buffer: the parcel's seal, its numbers, then its host tensors."""
+
+    def __init__(self, parcel: Parcel, tensors: dict[str, torch.Tensor], shapes: Shapes) -> None:
+        self._parcel, self._tensors, self._shapes = parcel, tensors, shapes
+        self._header_size = end = SEAL_BYTES + _NUMBER_BYTES * len(parcel.numbers)
+        self._spans = {}
+        for path, tensor in tensors.items():
+            start = end + -end % _ALIGNMENT
+            end = start + math.prod(shapes[path]) * tensor.element_size()
+            self._spans[path] = slice(start, end)
+        self.size = end + -end % _PADDED_TO
+
+    def pack(self, size: int) -> torch.Tensor:
+        header = self._parcel.seal() + b"".join(map(_pack_number, self._parcel.numbers.values()))
+        buffer = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        buffer[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+        for path, tensor in self._tensors.items():
+            self.tensor(buffer, path).copy_(tensor)
+        return buffer
+
+    def seal(self, buffer: torch.Tensor) -> bytes:
+        return bytes(buffer[:SEAL_BYTES].tolist())
+
+    def numbers(self, buffer: torch.Tensor) -> dict[str, Number | None]:
+        """None stands for an int beyond 64 bits."""
+        content = bytes(buffer[SEAL_BYTES : self._header_size].tolist())
+        starts = range(0, len(content), _NUMBER_BYTES)
+        return {path: _unpack_number(content, start) for path, start in zip(self._parcel.numbers, starts, strict=True)}
+
+    def tensor(self, buffer: torch.Tensor, path: str) -> torch.Tensor:
+        """A view into the buffer."""
+        return buffer[self._spans[path]].view(self._tensors[path].dtype).view(tuple(self._shapes[path]))
+
+
+def _pack_number(number: Number) -> bytes:
+    code = _CODES[type(number)]
+    try:
+        return (code.encode() + struct.pack(f"<{code}", number)).ljust(_NUMBER_BYTES, b"\0")
+    except struct.error:
+        return bytes(_NUMBER_BYTES)
+
+
+def _unpack_number(content: bytes, start: int) -> Number | None:
+    return struct.unpack_from(f"<{content[start]:c}", content, start + 1)[0] if content[start] else None

@@ -1,0 +1,113 @@
+"""A collective's argument, taken apart into leaves in an order that all ranks share."""
+
+from __future__ import annotations
+
+import hashlib
+import numbers
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from accelerators._utils.tensors import dtype_name
+from accelerators._utils.tree import Path, map_leaves, show
+from accelerators.distributed.collectives import objects
+from accelerators.distributed.collectives.scalars import Number
+from accelerators.distributed.transport.communicator import Wire
+from accelerators.errors import CollectiveError
+
+SEAL_BYTES = 8
+
+
+class Parcel:
+    """Leaves are known by their paths, such as `data["loss"]`, and sorted by them: dict keys match by name."""
+
+    def __init__(self, data: Any, *, rows_may_differ: bool = False) -> None:
+        self._data = data
+        self._rows_may_differ = rows_may_differ
+        self._leaves: dict[str, Any] = {}
+        map_leaves(self._add, data, "data", torch.Tensor)
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.numbers: dict[str, Number] = {}
+        for path in sorted(self._leaves):
+            leaf = self._leaves[path]
+            if isinstance(leaf, torch.Tensor):
+                self.tensors[path] = leaf
+            elif leaf is not None:
+                self.numbers[path] = leaf
+        self.is_nest = "data" not in self._leaves
+
+    def rebuild(self, results: dict[str, Any]) -> Any:
+        in_order = map(results.get, self._leaves)
+        return map_leaves(lambda leaf, path: next(in_order), self._data, "data", torch.Tensor)
+
+    def seal(self) -> bytes:
+        """A digest of the keys, shapes and dtypes, which rides along with host data so that a mismatch is noticed."""
+        tensors = self.tensors.values()
+        shapes = [tensor.shape[1:] if self._rows_may_differ else tensor.shape for tensor in tensors]
+        return _digest((*self.tensors, *(tensor.dtype for tensor in tensors), *shapes, *self.numbers))
+
+    def compare(self, wire: Wire, call: str) -> None:
+        """Raise on every rank, naming the difference, unless all make this call with the same kind of data."""
+        outline = {"the call": call} | dict.fromkeys(self.numbers, "a number")
+        for path, tensor in self.tensors.items():
+            shape = ["any", *tensor.shape[1:]] if self._rows_may_differ else list(tensor.shape)
+            outline[path] = f"{dtype_name(tensor.dtype)} of shape {shape} on {tensor.device.type}"
+        first, *others = objects.gather(wire, outline)
+        for rank, other in enumerate(others, 1):
+            differences = [
+                f"{path} is {first.get(path, 'missing')} on rank 0 but {other.get(path, 'missing')} on rank {rank}"
+                for path in first | other
+                if first.get(path) != other.get(path)
+            ]
+            if differences:
+                raise CollectiveError(f"The ranks disagree: {'; '.join(differences[:8])}. All must pass the same.")
+
+    def _add(self, leaf: Any, path: Path) -> None:
+        name = show(path)
+        if isinstance(leaf, torch.Tensor):
+            if leaf.layout != torch.strided or leaf.is_nested or leaf.is_meta or leaf.is_quantized:
+                raise CollectiveError(
+                    f"{name} is not a dense tensor with values. Make it one, or send it as an object."
+                )
+        elif isinstance(leaf, numbers.Integral):
+            leaf = leaf if isinstance(leaf, bool) else int(leaf)
+        elif isinstance(leaf, numbers.Real):
+            leaf = float(leaf)
+        elif leaf is not None:
+            raise CollectiveError(
+                f"{name} is of type {type(leaf).__name__}, not a tensor or a number. "
+                "Use broadcast_object or all_gather_object for it."
+            )
+        if name in self._leaves:
+            raise CollectiveError(f"Two keys are both written {name}, so the ranks cannot match them. Use strings.")
+        self._leaves[name] = leaf
+
+
+@lru_cache(maxsize=64)  # A loop reduces the same nest at every step.
+def _digest(outline: tuple[object, ...]) -> bytes:
+    return hashlib.blake2b(repr(outline).encode(), digest_size=SEAL_BYTES).digest()
+
+
+def by_dtype(tensors: dict[str, torch.Tensor]) -> dict[torch.dtype, dict[str, torch.Tensor]]:
+    buckets: dict[torch.dtype, dict[str, torch.Tensor]] = defaultdict(dict)
+    for path, tensor in tensors.items():
+        buckets[tensor.dtype][path] = tensor
+    return buckets
+
+
+def flatten(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """A new flat tensor with all their elements."""
+    parts = list(tensors)
+    if all(part.dim() == 0 for part in parts):
+        return torch.stack(parts)
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+def unflatten(flat: torch.Tensor, like: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if all(tensor.dim() == 0 for tensor in like.values()):
+        return dict(zip(like, flat.unbind(), strict=True))
+    parts = flat.split([tensor.numel() for tensor in like.values()])
+    return {path: part.view(tensor.shape) for (path, tensor), part in zip(like.items(), parts, strict=True)}

@@ -1,0 +1,1 @@
+"""Exact reductions and copies on backends that carry only some dtypes."""

@@ -1,0 +1,77 @@
+"""`Device.init_process_group`, up to the point where torch may be imported."""
+
+from __future__ import annotations
+
+import threading
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from accelerators._runtime import state
+from accelerators.errors import AcceleratorError, ArgumentError, RendezvousError
+from accelerators.launchers._detect import get_ranks
+from accelerators.protocol import Ranks
+
+if TYPE_CHECKING:
+    from accelerators._interfaces.driver import Driver
+    from accelerators._runtime.activation import Activation
+    from accelerators.protocol import Group
+
+# Longer waits overflow the nanosecond clocks under torch's store.
+_LONGEST = timedelta(days=3650)
+
+_lock = threading.RLock()
+
+
+def init_process_group(
+    device: Driver,
+    activation: Activation,
+    given: Ranks | None,
+    timeout: timedelta | float,
+    join_timeout: timedelta | float,
+) -> Group:
+    limits = _duration("timeout", timeout), _duration("join_timeout", join_timeout)
+    activation.refuse_replay()
+    with _lock:
+        if group := state.live_group():
+            _check_same(group, device, given)
+            device.activate()
+            return group
+        ranks = given or get_ranks(host=device.host)
+        setback = _import_torch(activation, ranks)
+        from accelerators.distributed.bootstrap import form_group
+
+        created = form_group(device, activation, ranks, given is not None, setback, *limits)
+        state.set_group(created, created._is_live)
+        return created
+
+
+def _duration(name: str, value: timedelta | float) -> timedelta:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, (int, float)) or not seconds > 0:
+        raise ArgumentError(f"{name} is {value!r}, but must be a positive timedelta or number of seconds.")
+    return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
+
+
+def _check_same(group: Group, device: Driver, given: Ranks | None) -> None:
+    held = group.ranks
+    if group.device is not device or (given and (given.rank, given.world_size) != (held.rank, held.world_size)):
+        raise RendezvousError(
+            f"This process is already rank {held.rank} of {held.world_size} in a group on {group.device.name}. "
+            "Close that group first."
+        )
+
+
+def _import_torch(activation: Activation, ranks: Ranks) -> AcceleratorError | None:
+    """Returns a failure that the other ranks can be told of; raises one that leaves no torch to tell them with."""
+    try:
+        activation.import_torch(ranks)
+    except AcceleratorError as error:
+        try:
+            import torch  # noqa: F401
+        except Exception:
+            if ranks.local_rank is not None:
+                # A vendor's autoload fails on a bad placement, and the plugin explains that better.
+                activation.place(ranks)
+            raise error from error.__cause__
+        return error
+    return None

@@ -1,0 +1,149 @@
+"""Where the ranks meet: torch's own store, served by rank 0 or by the launcher."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from accelerators._utils import network
+from accelerators._utils.messages import describe
+from accelerators._utils.timeouts import attempts, call_with_deadline
+from accelerators.errors import RendezvousError
+from accelerators.protocol import Ranks
+
+GRACE = 5.0
+"""Seconds to wait for something that takes milliseconds when all is well."""
+CONNECT = 30.0
+"""The same for a new connection, of which torch looks up both ends in the DNS. Each lost query costs five seconds."""
+
+# A server outlives its group: a rank that starts again at once must not reach one that is shutting down.
+_servers: dict[int, dist.Store] = {}
+
+
+@dataclass(frozen=True)
+class Venue:
+    store: dist.Store
+    reconnect: Callable[[], dist.Store]
+    """Another connection, for use while the first is blocked in a wait."""
+    where: str
+    address: str = network.LOOPBACK
+    """This host's address on the route to the store."""
+    serving: bool = False
+    """Whether the store ends with this process."""
+    outlives_workers: bool = False
+    """Whether it may hold what the workers of an earlier attempt left."""
+    port_taken: bool = False
+    """Whether this is a rank 0 that found another's store on its port."""
+
+    def add_line(self, key: str, line: str) -> None:
+        """On a line of its own, even if junk is there already."""
+        self.store.append(key, f"\n{line}\n")  # type: ignore[attr-defined]
+
+
+def open_venue(ranks: Ranks, seconds: float) -> Venue:
+    if ranks.world_size == 1:
+        own = dist.HashStore()
+        return Venue(own, lambda: own, "this process")
+    if ranks.master_addr is None or ranks.master_port is None:
+        lacking = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in ranks.to_env()]
+        raise RendezvousError(
+            f"The launcher ({ranks.launcher}) does not say where its {ranks.world_size} ranks meet. Set "
+            f"{' and '.join(lacking)} on every rank: the address is that of rank 0's host, the port any free one there."
+        )
+    host, port = ranks.master_addr.strip("[]"), ranks.master_port
+    deadline = time.monotonic() + seconds
+    address = _route_to(host, seconds)
+    at_agent = _agent_serves(ranks)
+    serving = ranks.rank == 0 and not at_agent and _serve(port, seconds)
+    port_taken = ranks.rank == 0 and not at_agent and not serving
+    if serving:
+        host = network.LOOPBACK
+    elif not port_taken:
+        _await_listener(host, port, deadline - time.monotonic(), seconds)
+
+    def connect() -> dist.Store:
+        return dist.TCPStore(host, port, timeout=timedelta(seconds=max(CONNECT, seconds)))
+
+    where = f"{ranks.master_addr}:{port}"
+    left = max(GRACE, deadline - time.monotonic())
+    try:
+        store = call_with_deadline(connect, min(CONNECT, left) if port_taken else left)
+    except (RuntimeError, TimeoutError) as error:
+        raise RendezvousError(
+            f"The port {where} is in use by a program that is not this job's rank 0. Set MASTER_PORT to a free one."
+        ) from error
+    store.set_timeout(timedelta(seconds=seconds))
+    return Venue(store, connect, where, address, serving, at_agent, port_taken)
+
+
+def venue_of_default_group(ranks: Ranks) -> Venue:
+    store = dist.distributed_c10d._get_default_store()
+    return Venue(
+        store,
+        getattr(store, "clone", lambda: store),
+        "the store of the existing process group",
+        _route_to(ranks.master_addr, 0) if ranks.master_addr else network.LOOPBACK,
+        serving=ranks.rank == 0 and not _agent_serves(ranks),
+        outlives_workers=_agent_serves(ranks),
+    )
+
+
+def _agent_serves(ranks: Ranks) -> bool:
+    env = os.environ
+    return env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and env.get("MASTER_PORT") == str(ranks.master_port)
+
+
+def _route_to(host: str, seconds: float) -> str:
+    """Keeps trying, since Kubernetes publishes a pod's name only once the pod runs."""
+    for _ in attempts(seconds):
+        try:
+            return network.address_towards(host)
+        except (OSError, UnicodeError) as error:
+            failure = error
+    problem = "does not resolve" if isinstance(failure, (socket.gaierror, UnicodeError)) else "cannot be reached"
+    raise RendezvousError(
+        f"The master address {host!r} {problem} ({failure}) after {seconds:g} s. "
+        "Set MASTER_ADDR to a name or address of rank 0's host that every host can reach."
+    )
+
+
+def _serve(port: int, seconds: float) -> bool:
+    if port not in _servers:
+        try:
+            # Multi-tenant, as torch's own, so that a later dist.init_process_group() can use the port too.
+            _servers[port] = dist.TCPStore(
+                network.LOOPBACK,
+                port,
+                is_master=True,
+                timeout=timedelta(seconds=seconds),
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        except RuntimeError as error:
+            if "already in use" not in str(error).lower():
+                raise RendezvousError(
+                    f"Rank 0 cannot listen on port {port} ({describe(error)}). Set MASTER_PORT to another."
+                ) from error
+    return port in _servers
+
+
+def _await_listener(host: str, port: int, left: float, seconds: float) -> None:
+    """torch's own retries cannot be interrupted, and pause for up to a second."""
+    for _ in attempts(left):
+        try:
+            with socket.create_connection((host, port), timeout=min(GRACE, seconds)) as probe:
+                # Linux can connect a socket to itself when the port is in the ephemeral range.
+                if probe.getsockname() != probe.getpeername():
+                    return
+        except OSError:
+            continue
+    raise RendezvousError(
+        f"Nothing listened at {host}:{port} within {seconds:g} s; missing ranks: 0. Check that rank 0 started, "
+        "that MASTER_ADDR is its host and that the port is open, or raise join_timeout."
+    )

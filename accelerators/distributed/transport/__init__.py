@@ -1,0 +1,1 @@
+"""The process groups that carry collectives, and explaining their failures."""

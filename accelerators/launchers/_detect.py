@@ -1,0 +1,126 @@
+"""Finding the launcher that started this process, and the ranks that it gives."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections import defaultdict
+from itertools import pairwise
+
+from accelerators import _plugins
+from accelerators._interfaces.launcher import Launcher, check_launcher
+from accelerators._plugins import Plugin
+from accelerators._utils.messages import describe, normalize_name, suggest
+from accelerators.errors import AcceleratorError, LauncherError, PluginError
+from accelerators.host import Host
+from accelerators.host._views import DisownedHost
+from accelerators.launchers._nesting import AmbiguousLauncher
+from accelerators.launchers._variables import number, quote, text
+from accelerators.protocol import Ranks
+
+_FORCE = "ACCELERATORS_LAUNCHER"
+
+
+def get_ranks(*, host: Host | None = None) -> Ranks:
+    """This process's ranks, from the innermost launcher; a world of one where there is none.
+
+    `ACCELERATORS_LAUNCHER` forces a launcher. Malformed or contradictory variables are a `LauncherError`.
+    """
+    launcher, host = _choose(host or Host.current())
+    try:
+        return launcher.ranks(host)
+    except LauncherError as error:
+        if normalize_name(host.env.get(_FORCE)):
+            raise LauncherError(f"{quote(host, _FORCE)} is set. {error}") from error.__cause__
+        raise
+
+
+def get_job_id(host: Host) -> str | None:
+    """Text that all ranks of this launch share and no concurrent launch does; None where the launcher has none."""
+    launcher, host = _choose(host)
+    return launcher.job_id(host)
+
+
+class _Guarded(Launcher):
+    """A plugin's launcher, held to the contract that the shipped ones keep."""
+
+    def __init__(self, plugin: Plugin, inner: Launcher) -> None:
+        self.name, self.priority = inner.name, inner.priority
+        self.plugin, self._inner = plugin, inner
+
+    def detect(self, host: Host) -> bool:
+        try:
+            return bool(self._inner.detect(host))
+        except (Exception, SystemExit) as error:
+            warnings.warn(f"{self._failure('detect', error)} It is left out.", RuntimeWarning, stacklevel=2)
+            return False
+
+    def ranks(self, host: Host) -> Ranks:
+        try:
+            ranks = self._inner.ranks(host)
+            if not isinstance(ranks, Ranks):
+                raise TypeError(f"it returned {ranks!r:.80}, not Ranks")
+        except AcceleratorError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise LauncherError(self._failure("ranks", error)) from error
+        port = number(host, "MASTER_PORT")
+        try:
+            return dataclasses.replace(
+                ranks,
+                master_addr=text(host, "MASTER_ADDR") or ranks.master_addr,
+                master_port=ranks.master_port if port is None else port,
+                launcher=self.name,
+            )
+        except LauncherError as error:
+            raise LauncherError(f"{error} Correct {quote(host, 'MASTER_PORT')}.") from None
+
+    def job_id(self, host: Host) -> str | None:
+        try:
+            job_id = self._inner.job_id(host)
+        except (Exception, SystemExit) as error:
+            raise LauncherError(self._failure("job_id", error)) from error
+        return None if job_id is None else str(job_id)
+
+    def _failure(self, method: str, error: BaseException) -> str:
+        return f"The launcher {self.name!r} from {self.plugin.distribution} failed in {method}(): {describe(error)}."
+
+
+def _choose(host: Host) -> tuple[Launcher, Host]:
+    """The launcher, and the host as launchers see it."""
+    plugins = _plugins.plugins(host.env)
+    disowned = {name for each in plugins for name in each.collect("accelerators_disowned_variables", str, host=host)}
+    host = DisownedHost(host, disowned)
+    claims = _claims(plugins)
+    name = normalize_name(host.env.get(_FORCE)) or _innermost(claims, host)
+    if name not in claims:
+        raise LauncherError(f"{quote(host, _FORCE)} names no launcher. {suggest(name, claims)}")
+    if len(claims[name]) > 1:
+        rivals = [launcher.plugin for launcher in claims[name] if isinstance(launcher, _Guarded)]
+        raise PluginError(
+            f"{' and '.join(rival.distribution for rival in rivals)} each register a launcher named {name!r}. "
+            f"Uninstall one, or set {_plugins.DISABLE} to {' or '.join(rival.name for rival in rivals)}."
+        )
+    return claims[name][0], host
+
+
+def _claims(plugins: list[Plugin]) -> dict[str, list[Launcher]]:
+    """The launchers by name. A plugin's replaces a shipped one."""
+    shipped: dict[str, list[Launcher]] = {}
+    others: dict[str, list[Launcher]] = defaultdict(list)
+    for plugin in plugins:
+        for launcher in plugin.collect("accelerators_launchers", Launcher, check_launcher):  # type: ignore[type-abstract]
+            if plugin.shipped:
+                shipped[launcher.name] = [launcher]
+            else:
+                others[launcher.name].append(_Guarded(plugin, launcher))
+    return shipped | others
+
+
+def _innermost(claims: dict[str, list[Launcher]], host: Host) -> str:
+    detected = [launcher for claimants in claims.values() for launcher in claimants if launcher.detect(host)]
+    detected.sort(key=lambda launcher: (-launcher.priority, launcher.name))
+    for inner, outer in pairwise(detected):
+        if not isinstance(inner, AmbiguousLauncher) or inner.runs_inside(host, outer):
+            return inner.name
+    return detected[-1].name if detected else "none"

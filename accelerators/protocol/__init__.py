@@ -1,0 +1,8 @@
+"""What a framework imports: the `Device` protocol and the values that it trades in. None of it imports torch."""
+
+from accelerators._probe import Probe, Status
+from accelerators.protocol._device import Device, Group, Precompiles
+from accelerators.protocol._loader import Loader
+from accelerators.protocol._values import Memory, Peer, Placement, Ranks
+
+__all__ = ["Device", "Group", "Loader", "Memory", "Peer", "Placement", "Precompiles", "Probe", "Ranks", "Status"]

@@ -1,0 +1,181 @@
+"""`XLADevice`: the base of any plugin that is built on torch_xla."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from accelerators.base import BaseDevice
+from accelerators.dtypes import DTypePolicy
+from accelerators.protocol import Memory, Placement, Probe, Ranks
+from accelerators.xla import _settings
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    import torch
+
+    from accelerators._ops.fsdp import Engine
+    from accelerators.protocol._parallel import ParallelModule
+
+T = TypeVar("T")
+
+_PLAIN_FLOATS = DTypePolicy(
+    autocast_alternatives=frozenset(),
+    reducible=frozenset({"bfloat16", "float32"}),
+    gatherable=frozenset(),
+    broadcastable=frozenset(),
+)
+
+
+class XLADevice(BaseDevice):
+    """A lazy device that is `xla:0` in every process, and is tied to its hardware by variables.
+
+    A subclass gives `name`, `pjrt_device`, a `probe` that consults `xla_problem`, and a `place` that adds its
+    vendor's variables to `xla_env`.
+    """
+
+    group_first = True
+
+    @property
+    @abstractmethod
+    def pjrt_device(self) -> str:
+        """The value of `PJRT_DEVICE` that selects this hardware."""
+
+    @property
+    def device_type(self) -> str:
+        return "xla"
+
+    @property
+    def distributed_backend(self) -> str:
+        return "xla"
+
+    @property
+    def static_shapes(self) -> bool:
+        return True
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        # Not "mesh": torch_xla reduces a DeviceMesh's subgroups over the whole world, with no error.
+        return frozenset({"shard", "split"})
+
+    @property
+    def hardware_dtypes(self) -> DTypePolicy:
+        """The policy while none of torch_xla's own narrowing switches is on. Override this, not `dtypes`."""
+        return _PLAIN_FLOATS
+
+    @property
+    def dtypes(self) -> DTypePolicy:
+        return _settings.with_switches(self.hardware_dtypes, self.host.env)
+
+    def xla_problem(self) -> Probe | None:
+        """What to report if torch_xla is missing, does not match torch, or is told to run elsewhere."""
+        return _settings.package_problem(self.host) or _settings.variable_problem(self.host, self.pjrt_device)
+
+    def xla_env(self, ranks: Ranks) -> dict[str, str]:
+        """The variables that torch_xla itself needs, for `Placement.env`."""
+        local = {"PJRT_LOCAL_PROCESS_RANK": ranks.local_rank, "PJRT_LOCAL_PROCESS_COUNT": ranks.local_world_size}
+        known = {name: str(value) for name, value in local.items() if value is not None}
+        return {"PJRT_DEVICE": self.pjrt_device, **known}
+
+    def place(self, ranks: Ranks) -> Placement:
+        return Placement("xla:0", physical=str(self.visible_index(ranks)), env=self.xla_env(ranks))
+
+    def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
+        from accelerators.xla._runtime import start
+
+        start(self.name, self.pjrt_device, ranks)
+
+    def bind_thread(self, placement: Placement) -> None:
+        import torch_xla
+
+        torch_xla.device(0)
+
+    def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
+        import torch.distributed as dist
+        import torch_xla.distributed.xla_backend  # noqa: F401  Registers the backend.
+        import torch_xla.runtime as xr
+
+        # Collectives address ranks by the runtime's ordinal, which follows the hardware and not the launcher.
+        dist.init_process_group(
+            "xla", store=store, rank=xr.global_ordinal(), world_size=xr.world_size(), timeout=timeout
+        )
+
+    def new_group(self, groups: Sequence[Sequence[int]], timeout: timedelta) -> torch.distributed.ProcessGroup:
+        import torch.distributed as dist
+
+        # A collective is compiled with all sibling groups, which keeps the graph the same on every rank.
+        mesh = [list(members) for members in groups]
+        own = next(members for members in mesh if dist.get_rank() in members)
+        group: dist.ProcessGroup = dist.new_group(own, timeout, pg_options={"xla_pg_options": {"mesh": mesh}})
+        return group
+
+    def stop_backend(self, *, failed: bool) -> None:
+        if not failed:
+            self.synchronize()  # A recorded collective can run only while the other ranks are still there.
+        super().stop_backend(failed=failed)
+
+    def get_generator_state(self) -> int:
+        import torch_xla.core.xla_model as xm
+
+        return int(xm.get_rng_state())
+
+    def set_generator_state(self, state: int) -> None:
+        import torch_xla.core.xla_model as xm
+
+        xm.set_rng_state(state)
+
+    def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> ParallelModule:
+        device = self._bound()
+        from accelerators.xla._ddp import DataParallel
+
+        group = self._job_group()
+        replica = DataParallel(module, device, group if group and group.world_size > 1 else None, ddp_options)
+        self.mark_step()
+        return replica
+
+    def mark_step(self) -> None:
+        self._bound()
+        import torch_xla
+
+        # A sync reseeds the generator, so one more for a checkpoint or an evaluation would change every later dropout.
+        state = self.get_generator_state()
+        torch_xla.sync()
+        self.set_generator_state(state)
+
+    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+        device = self._bound()
+        from accelerators.xla._recompute import recompute
+
+        return recompute(function, args, device)
+
+    def synchronize(self) -> None:
+        self.mark_step()
+        import torch_xla.core.xla_model as xm
+
+        xm.wait_device_ops()
+
+    def manual_seed(self, seed: int) -> None:
+        super().manual_seed(seed)
+        import torch_xla
+
+        torch_xla.manual_seed(int(seed))
+
+    def memory(self) -> Memory:
+        device = self._bound()
+        import torch_xla.core.xla_model as xm
+
+        try:
+            info = xm.get_memory_info(device)
+        except RuntimeError:  # A runtime need not keep allocator statistics.
+            return Memory()
+        return Memory(used=info.get("bytes_used"), peak=info.get("peak_bytes_used"), total=info.get("bytes_limit"))
+
+    def compile(self, module: T, **options: Any) -> T:
+        return super().compile(module, **{"backend": "openxla", **options})
+
+    def _shard_engine(self) -> Engine:
+        from accelerators.xla._fsdp import xla_engine
+
+        return xla_engine
