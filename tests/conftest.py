@@ -1,7 +1,11 @@
+import importlib.util
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.processes import lacking
 
 # Every process that a test starts inherits these.
 for name in [name for name in os.environ if name.startswith("ACCELERATORS_")]:
@@ -21,16 +25,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Modules that read the results of the same jobs, which each worker would otherwise run for itself.
-_SHARING = {"test_fabric.py": "test_lightning.py", "test_transformers.py": "test_accelerate.py"}
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked full")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: part of the tier that answers in two minutes, without extras")
+    config.addinivalue_line("markers", "full: a wider matrix, which runs only with --full or when -m names it")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Keep each module or class on one worker, and start with the frameworks, whose jobs take longest."""
-    items.sort(key=lambda item: (item.path.name != "test_ray.py", item.path.parent.name != "integrations"))
-    for item in items:
-        module = _SHARING.get(item.path.name, item.path.name)
-        item.add_marker(
-            pytest.mark.xdist_group(f"{item.path.parent.name}-{module}-{getattr(item.cls, '__name__', '')}")
-        )
+def pytest_collection_modifyitems(config, items):
+    named = re.findall(r"\w+", config.option.markexpr)
+    unwanted = set() if config.option.full or "full" in named else {"full"}
+    if named == ["quick"]:
+        unwanted |= {"xla", "frameworks"}  # So that a whole test or module can be marked quick.
+    dropped = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and not importlib.util.find_spec("torch_xla"):
+        lacking("needs torch_xla; `nox -s xla` installs it")

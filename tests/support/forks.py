@@ -1,32 +1,51 @@
-"""Running a test module's function in real processes, forked from one that has imported torch already.
+"""The processes under `support.ranks`, whose docstring is the manual.
 
-A fork starts in milliseconds, and a fresh interpreter in seconds. The simulator needs a fresh one.
+A fork of a server that has imported torch starts in milliseconds, and an interpreter that imports it in seconds.
 """
 
-import multiprocessing
+import atexit
+import contextlib
+import functools
+import importlib.util
+import io
 import os
 import pickle
-import runpy
 import signal
+import subprocess
+import sys
 import tempfile
-import traceback
+import time
 from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.reduction import send_handle
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 
-from support.processes import free_port, rank_env
+from support._forkserver import PADDING
+from support.processes import REPOSITORY, free_port, rank_env
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["pytest", "hypothesis", "torch._dynamo", "accelerators.distributed.formation"])
+TIMEOUT = 300
+_TESTS = REPOSITORY / "tests"
+_START = f"import sys; sys.path.append({str(_TESTS)!r}); from support._forkserver import main; main(*sys.argv[1:])"
+# Every optimizer imports Dynamo.
+_ALWAYS = ("pytest", "hypothesis", "torch._dynamo", "torch.testing._comparison")
+_PRELOADS = {
+    "transformers": ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "transformers.trainer"),
+    "lightning": ("lightning",),
+}
 
 
 @dataclass
 class Outcome:
+    """How a call ended. `status` is the exit status, or 0 if the process lives on."""
+
     status: int
     value: object = None
     error: BaseException | None = None
     trace: str = ""
+    output: str = ""
 
     def result(self):
         assert self.status == 0 and self.error is None, f"status {self.status}\n{self.trace}"
@@ -38,42 +57,133 @@ class Outcome:
         return str(self.error)
 
 
+class _Server:
+    def __init__(self, preload):
+        self._connection, theirs = Pipe()
+        with theirs:
+            if preload:
+                _server(()).fork("server", [name for each in preload for name in _PRELOADS.get(each, [each])], theirs)
+            else:
+                env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", PADDING: "x" * 2**15}
+                atexit.register(_start_python("server", theirs, *_ALWAYS, env=env, cwd=tempfile.gettempdir()).wait)
+        atexit.register(self._connection.close)
+
+    def fork(self, action, argument, connection):
+        self._connection.send((action, argument))
+        send_handle(self._connection, connection.fileno(), None)
+        return self._connection.recv()
+
+    def ask(self, action, pid):
+        self._connection.send((action, pid))
+        return self._connection.recv()
+
+
+_server = functools.cache(_Server)
+
+
+def _start_python(role, connection, *arguments, **options):
+    command = [sys.executable, "-c", _START, role, str(connection.fileno()), *arguments]
+    return subprocess.Popen(
+        command, pass_fds=[connection.fileno()], stdin=subprocess.DEVNULL, start_new_session=True, **options
+    )
+
+
+class Worker:
+    """A process, in a session of its own, that runs the functions sent to it. An `env` value of None unsets."""
+
+    def __init__(self, env=None, *, cwd=None, preload=(), interpreter=False):
+        env = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+        cwd = str(cwd or tempfile.gettempdir())  # Away from the checkout, so that the installed package is tested.
+        self._output = tempfile.NamedTemporaryFile("r", prefix="rank-", errors="replace")  # noqa: SIM115
+        self.connection, theirs = Pipe()
+        self._popen = None
+        with theirs, open(self._output.name, "ab") as output:
+            if interpreter:
+                self._popen = _start_python("child", theirs, env=env, cwd=cwd, stdout=output, stderr=output)
+                self.pid = self._popen.pid
+            else:
+                # Where torch_xla is installed, the frameworks import it.
+                names = () if importlib.util.find_spec("torch_xla") else preload
+                self._server = _server((names,) if isinstance(names, str) else tuple(names))
+                self.pid = self._server.fork("child", (env, cwd, output.name), theirs)
+
+    def send(self, function, *arguments, last=False):
+        """Start a call. After the last, the process ends."""
+        pickler = _Pickler(call := io.BytesIO())
+        pickler.dump((function, arguments))
+        with contextlib.suppress(ConnectionError):  # `receive` tells how it died.
+            self.connection.send((pickler.test_modules, call.getvalue(), last))
+
+    def receive(self):
+        """The call's outcome, or None while it runs."""
+        status = self.exitcode
+        if self.connection.poll():
+            with contextlib.suppress(EOFError, ConnectionError):
+                return Outcome(0, *pickle.loads(self.connection.recv_bytes()))
+        return None if status is None else Outcome(status, trace=f"The process ended with status {status}.")
+
+    def read_output(self):
+        """What it has written to stdout and stderr since the last reading."""
+        return self._output.read()
+
+    @property
+    def exitcode(self):
+        return self._popen.poll() if self._popen else self._server.ask("poll", self.pid)
+
+    def is_alive(self):
+        return self.exitcode is None
+
+    def kill(self):
+        """End it and its children."""
+        if not self._popen:
+            self._server.ask("kill", self.pid)
+        elif self.is_alive():
+            os.killpg(self.pid, signal.SIGKILL)
+            self._popen.wait()
+
+
+class _Pickler(pickle.Pickler):
+    """Notes the test modules that a call refers to, since only pytest can import them by name."""
+
+    def __init__(self, file):
+        super().__init__(file)
+        self.test_modules = {}
+
+    def reducer_override(self, value):
+        if isinstance(value, (type, FunctionType)) and not value.__module__.startswith("support."):
+            path = getattr(sys.modules.get(value.__module__), "__file__", None)
+            if path and (Path(path).is_relative_to(_TESTS) or Path(path).name.startswith("test_")):
+                self.test_modules[value.__module__] = path
+        return NotImplemented
+
+
 class Fork:
-    """`function` must be at the top level of its module. An `env` value of None unsets."""
+    """One call in a new process. `options` are those of `Worker`."""
 
-    def __init__(self, function, *arguments, env=None):
-        self._folder = tempfile.TemporaryDirectory(prefix="fork-")
-        self._file = Path(self._folder.name, "outcome")
-        merged = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
-        target = (function.__code__.co_filename, function.__name__)
-        self.process = _CONTEXT.Process(target=_call, args=(*target, arguments, merged, self._file))
-        self.process.start()
+    def __init__(self, function, *arguments, env=None, **options):
+        self.process = Worker(env, **options)
+        self.process.send(function, *arguments, last=True)
 
-    def wait(self, timeout=120):
-        with self._folder:
-            self.process.join(timeout)
-            if self.process.is_alive():
+    def wait(self, timeout=TIMEOUT):
+        deadline, outcome = time.monotonic() + timeout, None
+        while (outcome := outcome or self.process.receive()) is None or self.process.is_alive():
+            if time.monotonic() > deadline:
                 self.kill()
-                pytest.fail(f"a process still ran after {timeout} s")
-            told = pickle.loads(self._file.read_bytes()) if self._file.exists() else ()
-            return Outcome(self.process.exitcode, *told)
+                pytest.fail(f"A process still ran after {timeout} s.\n{self.process.read_output()}")
+            time.sleep(0.01)
+        outcome.status, outcome.output = self.process.exitcode, self.process.read_output()
+        print(outcome.output, end="")
+        return outcome
 
     def kill(self):
         self.process.kill()
-        self.process.join()
 
 
-def _call(module_file, name, arguments, env, outcome_file):
-    os.environ.clear()
-    os.environ.update(env)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
-    try:
-        outcome = (runpy.run_path(module_file)[name](*arguments),)
-    except pytest.fail.Exception as error:  # It cannot be pickled.
-        outcome = (None, AssertionError(str(error)), traceback.format_exc())
-    except BaseException as error:
-        outcome = (None, error, traceback.format_exc())
-    outcome_file.write_bytes(pickle.dumps(outcome))
+def preset_env(preset):
+    """The variables that choose a preset of the simulator, or "cpu". None chooses nothing."""
+    if preset is None:
+        return {}
+    return {"ACCELERATORS_DEVICE": "cpu"} if preset == "cpu" else {"ACCELERATORS_SIMULATE": preset, "PJRT_DEVICE": None}
 
 
 def wait_forks(forks):
@@ -84,19 +194,22 @@ def wait_forks(forks):
             fork.kill()
 
 
-def forked(function, *arguments, env=None):
-    """The function's result."""
-    return Fork(function, *arguments, env=env).wait().result()
+def forked(function, *arguments, preset=None, env=None, **options):
+    """The function's result, from a new process that no launcher started."""
+    return Fork(function, *arguments, env=preset_env(preset) | (env or {}), **options).wait().result()
 
 
-def fork_ranks(function, world_size, *arguments, env=None, ranks=None):
-    """Each rank's outcome. `ranks` starts other ranks than the world has."""
+def fork_ranks(function, world_size, *arguments, preset=None, env=None, ranks=None, **options):
+    """Each new rank's outcome. `env` may be a list with one for each. `ranks` starts other ranks than the world has."""
     port, ranks = free_port(), range(world_size) if ranks is None else ranks
-    return wait_forks([Fork(function, *arguments, env=rank_env(r, world_size, port) | (env or {})) for r in ranks])
+    envs = env if isinstance(env, list) else [env or {}] * len(ranks)
+    envs = [preset_env(preset) | rank_env(rank, world_size, port) | own for rank, own in zip(ranks, envs, strict=True)]
+    return wait_forks([Fork(function, *arguments, env=own, **options) for own in envs])
 
 
-def results_of_ranks(function, world_size, *arguments, env=None):
-    outcomes = fork_ranks(function, world_size, *arguments, env=env)
-    # A rank that fails makes the others fail too, so all their stories are told.
+def results_of_ranks(function, world_size, *arguments, **options):
+    """Each new rank's result."""
+    outcomes = fork_ranks(function, world_size, *arguments, **options)
+    # A rank that fails makes the others fail too, so show every traceback.
     assert not any(outcome.error or outcome.status for outcome in outcomes), "\n".join(each.trace for each in outcomes)
     return [outcome.value for outcome in outcomes]
