@@ -13,6 +13,6 @@ def whole_number(text: str) -> int | None:
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """A version's leading numbers: (2, 9, 0) for "2.9.0a0+cpu". Empty where it has none."""
-    found = re.match(r"\s*v?(\d+(?:\.\d+)*)", version or "", re.ASCII)
+    """A version's leading numbers, to compare as a tuple: `(2, 9, 0)` for `"2.9.0a0+cpu"`. Empty if it has none."""
+    found = re.match(r"\s*v?(\d{1,9}(?:\.\d{1,9})*)", version or "", re.ASCII)
     return tuple(map(int, found[1].split("."))) if found else ()
