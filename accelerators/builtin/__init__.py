@@ -1,6 +1,5 @@
 """The built-in devices, registered through the same hook as any plugin's."""
 
-from accelerators.builtin._gpu.pci import Bus
 from accelerators.builtin.cpu import CPUDevice
 from accelerators.builtin.cuda import CUDADevice
 from accelerators.builtin.mps import MPSDevice
@@ -12,5 +11,4 @@ from accelerators.protocol import Device
 
 @hookimpl
 def accelerators_devices(host: Host) -> list[Device]:
-    bus = Bus(host)
-    return [CUDADevice(host, bus), XPUDevice(host, bus), MPSDevice(host), CPUDevice(host)]
+    return [CUDADevice(host), XPUDevice(host), MPSDevice(host), CPUDevice(host)]

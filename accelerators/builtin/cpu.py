@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from accelerators.base import BaseDevice
+from accelerators.builtin._device import BuiltinDevice
 from accelerators.protocol import Memory, Placement, Probe, Ranks, Status
 
 
-class CPUDevice(BaseDevice):
+class CPUDevice(BuiltinDevice):
     name = device_type = "cpu"
     distributed_backend = "gloo"
     priority = 0

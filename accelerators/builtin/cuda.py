@@ -24,7 +24,7 @@ class CUDADevice(GPUDevice):
     name = device_type = "cuda"
     priority = 60
 
-    @property
+    @cached_property
     def distributed_backend(self) -> str:
         # torch is built without nccl for these two.
         return "gloo" if self.host.platform == "win32" or nvidia.is_jetson(self.host) else "nccl"
@@ -42,7 +42,7 @@ class CUDADevice(GPUDevice):
 
     @cached_property
     def _runs_bfloat16(self) -> bool:
-        """Changing the default to float16 instead would let gradients underflow in a script that has no scaler."""
+        """autocast() never falls back to float16, in which gradients would underflow unless the script has a scaler."""
         import torch
 
         self.activate()
@@ -60,7 +60,7 @@ class CUDADevice(GPUDevice):
 
     def _survey(self) -> Inventory:
         first, second = (amd, nvidia) if self._is_rocm else (nvidia, amd)
-        found: Inventory | None = first.survey(self.host, self._bus) or second.survey(self.host, self._bus)
+        found: Inventory | None = first.survey(self.host) or second.survey(self.host)
         return found or unusable(Status.no_hardware, "No NVIDIA GPU and no AMD compute GPU was found")
 
     def _runs_on_another_gpu(self, placement: Placement) -> bool:

@@ -4,32 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from functools import cached_property
 
-from accelerators.base import BaseDevice
-from accelerators.builtin._policies import THROUGH_HOST, release, torch_release, without_float64
+from accelerators._utils.parsing import release
+from accelerators.builtin._device import BuiltinDevice
+from accelerators.builtin._policies import THROUGH_HOST, without_float64
 from accelerators.dtypes import DTypePolicy
 from accelerators.protocol import Memory, Placement, Probe, Ranks, Status
 
 _OLDEST_MACOS = (12, 3)
 
 
-class MPSDevice(BaseDevice):
+class MPSDevice(BuiltinDevice):
     name = device_type = "mps"
     distributed_backend = "gloo"
     priority = 20
     async_copies = False
 
-    @property
+    @cached_property
     def dtypes(self) -> DTypePolicy:
         policy = without_float64(THROUGH_HOST)
-        if self.host.platform == "darwin" and (torch_release(self.host) < (2, 6) or release(self._macos()) < (14,)):
+        if self.host.platform == "darwin" and (self._torch_is_before((2, 6)) or self._macos_is_before((14,))):
             return dataclasses.replace(policy, autocast="float16", autocast_alternatives=frozenset())
         return policy
 
     def probe(self) -> Probe:
         if (self.host.platform, self.host.machine) != ("darwin", "arm64"):
             return Probe(Status.no_hardware, count=0, reason="This is not a Mac with Apple silicon")
-        if release(self._macos()) < _OLDEST_MACOS:
+        if self._macos_is_before(_OLDEST_MACOS):
             reason = f"macOS {self._macos()} is too old for torch to use the GPU"
             return Probe(Status.no_driver, count=0, reason=reason, remedy="Update macOS")
         if self.host.package_version("torch") is None:
@@ -38,7 +40,7 @@ class MPSDevice(BaseDevice):
 
     def place(self, ranks: Ranks) -> Placement:
         index = self.visible_index(ranks)
-        # A Mac has one GPU, so any fixed id makes the meeting refuse a second rank on it.
+        # A Mac has one GPU, so any fixed id makes the rendezvous refuse a second rank on it.
         return Placement(f"mps:{index}", physical=str(index), unique_id="Apple GPU")
 
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
@@ -55,6 +57,10 @@ class MPSDevice(BaseDevice):
         import torch
 
         return Memory(used=torch.mps.current_allocated_memory(), total=torch.mps.recommended_max_memory())
+
+    def _macos_is_before(self, wanted: tuple[int, ...]) -> bool:
+        """False if the version is unknown."""
+        return () < release(self._macos()) < wanted
 
     def _macos(self) -> str | None:
         listing = self.host.read("/System/Library/CoreServices/SystemVersion.plist") or ""

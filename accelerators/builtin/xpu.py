@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from accelerators.builtin._gpu import intel
 from accelerators.builtin._gpu.device import GPUDevice
 from accelerators.builtin._gpu.inventory import Inventory, unusable
-from accelerators.builtin._policies import THROUGH_HOST, torch_release, without_float64
+from accelerators.builtin._policies import THROUGH_HOST, without_float64
 from accelerators.dtypes import DTypePolicy
 from accelerators.protocol import Placement, Ranks, Status
 
@@ -14,8 +16,6 @@ class XPUDevice(GPUDevice):
     name = device_type = "xpu"
     priority = 40
     visibility_variable = intel.MASK
-    _has_float64: bool | None = None
-    """The runtime's word, once it has started."""
 
     @property
     def distributed_backend(self) -> str:
@@ -24,10 +24,12 @@ class XPUDevice(GPUDevice):
     @property
     def dtypes(self) -> DTypePolicy:
         policy = THROUGH_HOST if self.distributed_backend == "gloo" else super().dtypes
-        has_float64 = self._has_float64
-        if has_float64 is None:
-            has_float64 = all(gpu.model != intel.ARC_A for gpu in self._survey().visible)
-        return policy if has_float64 else without_float64(policy)
+        return policy if self._has_float64 else without_float64(policy)
+
+    @cached_property
+    def _has_float64(self) -> bool:
+        """Judged by the model, until activation replaces it with the runtime's answer."""
+        return all(gpu.model != intel.ARC_A for gpu in self._survey().visible)
 
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
         import torch
@@ -36,7 +38,4 @@ class XPUDevice(GPUDevice):
         self._has_float64 = torch.xpu.get_device_properties(placement.device).has_fp64
 
     def _survey(self) -> Inventory:
-        return intel.survey(self.host, self._bus) or unusable(Status.no_hardware, "No Intel compute GPU was found")
-
-    def _backend_takes_device(self) -> bool:
-        return super()._backend_takes_device() and torch_release(self.host) >= (2, 8)
+        return intel.survey(self.host) or unusable(Status.no_hardware, "No Intel compute GPU was found")

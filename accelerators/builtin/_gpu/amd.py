@@ -5,7 +5,7 @@ from __future__ import annotations
 from accelerators._utils.parsing import whole_number
 from accelerators.builtin._gpu import inventory
 from accelerators.builtin._gpu.inventory import GPU, Inventory
-from accelerators.builtin._gpu.pci import ACCELERATOR_CLASS, Bus, Card
+from accelerators.builtin._gpu.pci import ACCELERATOR_CLASS, Board, find_boards
 from accelerators.builtin._gpu.visible_devices import hip_visible, rocr_visible
 from accelerators.host import Host
 from accelerators.protocol import Status
@@ -14,7 +14,7 @@ _ROCR, HIP_MASK, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VI
 _VENDOR = "0x1002"
 _NODE = "/dev/kfd"
 _TOPOLOGY = "/sys/class/kfd/kfd/topology/nodes"
-# Cards that people buy to compute on. Any other may be a processor's own graphics, which is no reason to warn.
+# Discrete GPUs. Any other may be integrated graphics, which cause no warning if torch is not built for ROCm.
 _INSTINCT_IDS = ("0x738", "0x740", "0x741")
 _INSTINCT_TARGETS = ("gfx900", "gfx906", "gfx908", "gfx90a", "gfx94", "gfx95")
 _RADEON_TARGETS = ("gfx1030", "gfx1031", "gfx1032", "gfx1100", "gfx1101", "gfx1102", "gfx120")
@@ -26,12 +26,12 @@ def masks(host: Host) -> list[str]:
     return [name for name in (_ROCR, upper) if name in host.env]
 
 
-def survey(host: Host, bus: Bus) -> Inventory | None:
-    """None without any sign of such a GPU, and for integrated graphics beside another build of torch."""
-    cards, nodes = bus.cards(_VENDOR), _topology(host)
+def survey(host: Host) -> Inventory | None:
+    """The AMD GPUs or why they are unusable. None if there are none, or only integrated ones that torch can't use."""
+    boards, nodes = find_boards(host, _VENDOR), _topology(host)
     has_rocm = "hip" in host.torch_build
     wsl = has_rocm and not nodes and host.exists(inventory.WSL_NODE)
-    if not (wsl or ((cards or nodes) and (has_rocm or _has_discrete(cards, nodes)))):
+    if not (wsl or ((boards or nodes) and (has_rocm or _has_discrete(boards, nodes)))):
         return None
     for variable in masks(host):
         if inventory.hides_on_purpose(host.env[variable]):
@@ -56,7 +56,7 @@ def survey(host: Host, bus: Bus) -> Inventory | None:
 
 
 def _topology(host: Host) -> list[dict[str, int]]:
-    """The properties of each GPU. Processors are listed too, and a container cannot read those of others' GPUs."""
+    """The properties of each GPU. This skips the CPUs in the list, and the GPUs that a container may not read."""
     found = []
     for name in sorted(host.list(_TOPOLOGY), key=lambda name: (len(name), name)):
         lines = (line.split() for line in (host.read(f"{_TOPOLOGY}/{name}/properties") or "").splitlines())
@@ -66,8 +66,10 @@ def _topology(host: Host) -> list[dict[str, int]]:
     return found
 
 
-def _has_discrete(cards: list[Card], nodes: list[dict[str, int]]) -> bool:
-    instinct = any(card.kind.startswith(ACCELERATOR_CLASS) or card.device.startswith(_INSTINCT_IDS) for card in cards)
+def _has_discrete(boards: list[Board], nodes: list[dict[str, int]]) -> bool:
+    instinct = any(
+        board.kind.startswith(ACCELERATOR_CLASS) or board.device.startswith(_INSTINCT_IDS) for board in boards
+    )
     return instinct or any(_target(node).startswith(_INSTINCT_TARGETS + _RADEON_TARGETS) for node in nodes)
 
 
@@ -84,7 +86,7 @@ def _unreachable(host: Host, nodes: list[dict[str, int]]) -> Inventory | None:
 
 def _describe(index: int, node: dict[str, int]) -> GPU:
     uuid = f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None
-    # The partitions of one card can share its UUID and PCI address, but never a render node.
+    # The partitions of one board can share its UUID and PCI address, but never a render node.
     return GPU(str(index), uuid, _render_node(node), _target(node))
 
 

@@ -1,4 +1,4 @@
-"""What cuda and xpu share, since torch gives them modules of one shape."""
+"""What cuda and xpu share, since `torch.cuda` and `torch.xpu` have the same functions."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from accelerators._probe import explain
-from accelerators.base import BaseDevice
+from accelerators.builtin._device import BuiltinDevice
 from accelerators.builtin._gpu.inventory import Inventory
-from accelerators.builtin._gpu.pci import Bus
 from accelerators.errors import DeviceUnavailableError, PlacementError
-from accelerators.host import Host
 from accelerators.protocol import Placement, Probe, Ranks, Status
 
 if TYPE_CHECKING:
@@ -19,11 +17,7 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 
-class GPUDevice(BaseDevice):
-    def __init__(self, host: Host, bus: Bus) -> None:
-        super().__init__(host)
-        self._bus = bus
-
+class GPUDevice(BuiltinDevice):
     @abstractmethod
     def _survey(self) -> Inventory: ...
 
@@ -65,8 +59,9 @@ class GPUDevice(BaseDevice):
             reason = f"torch {self.host.package_version('torch')} was built without the {backend} backend"
             probe = Probe(Status.no_software, reason=reason, remedy=f"Install a build of torch that has {backend}")
             raise DeviceUnavailableError(explain(self.name, probe), probe)
-        # Told the device, the backend connects at once, and a barrier cannot put every rank on device 0.
-        options: dict[str, Any] = {"device_id": self.torch_device} if self._backend_takes_device() else {}
+        # Given the device, nccl connects at once, and a barrier cannot put every rank on device 0. xccl gets none:
+        # DeviceMesh splits a group that is bound to a device, and xccl cannot split.
+        options: dict[str, Any] = {"device_id": self.torch_device} if backend == "nccl" else {}
         dist.init_process_group(
             backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout, **options
         )
@@ -81,13 +76,10 @@ class GPUDevice(BaseDevice):
         else:
             super().stop_backend(failed=failed)
 
-    def _backend_takes_device(self) -> bool:
-        return self.distributed_backend != "gloo"
-
     def _runtime_count(self) -> int:
         import torch
 
-        # The public device_count() may answer from today's variables, not from those that the runtime started with.
+        # The public device_count() may answer from the current variables, not from those that the runtime started with.
         return int(getattr(torch._C, f"_{self.device_type}_getDeviceCount")())
 
     def _runs_on_another_gpu(self, placement: Placement) -> bool:

@@ -1,4 +1,4 @@
-"""What files and variables say about one vendor's GPUs, and the verdicts that the vendors share."""
+"""What files and variables say about one vendor's GPUs, and the probe results that all vendors share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class GPU(NamedTuple):
     uuid: str | None = None
     """What the visibility variable could call it, where known."""
     unique_id: str | None = None
-    """Given only where two ranks of a host that get the same text surely have the same GPU."""
+    """Set only if two ranks on a host with the same value are certain to have the same GPU."""
     model: str | None = None
 
 
@@ -29,7 +29,7 @@ class Inventory(NamedTuple):
 
 
 def uncounted() -> list[GPU]:
-    """What a mask selects from where files do not list the GPUs."""
+    """Placeholders for a visibility variable to choose from, where no file lists the GPUs."""
     return [GPU(str(index)) for index in range(_MOST_GPUS)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from accelerators._utils.parsing import whole_number
 from accelerators.builtin._gpu import inventory
 from accelerators.builtin._gpu.inventory import GPU, Inventory
-from accelerators.builtin._gpu.pci import Bus
+from accelerators.builtin._gpu.pci import find_boards
 from accelerators.builtin._gpu.visible_devices import cuda_visible
 from accelerators.host import Host
 from accelerators.protocol import Status
@@ -25,13 +25,13 @@ def is_jetson(host: Host) -> bool:
     )
 
 
-def survey(host: Host, bus: Bus) -> Inventory | None:
-    """None without any sign of such a GPU."""
-    # In sandboxes such as gVisor the nodes are all there is, so they come first.
+def survey(host: Host) -> Inventory | None:
+    """The NVIDIA GPUs, or why they are unusable. None if the host has none."""
+    # Start from the device nodes, since sandboxes such as gVisor show nothing else.
     minors = _minors(host) if host.exists(_CONTROL_NODE) else []
     jetson = not minors and is_jetson(host)
     windows = not minors and _has_windows_driver(host)
-    if not (minors or jetson or windows or host.list(f"{_DRIVER}/gpus") or bus.cards(_VENDOR)):
+    if not (minors or jetson or windows or host.list(f"{_DRIVER}/gpus") or find_boards(host, _VENDOR)):
         return None
     mask = host.env.get(MASK)
     if inventory.hides_on_purpose(mask):
@@ -43,7 +43,7 @@ def survey(host: Host, bus: Bus) -> Inventory | None:
     if "cuda" not in host.torch_build:
         return inventory.wrong_torch(host, "NVIDIA", "CUDA")
 
-    # Under MIG the devices are slices of cards, which files do not list.
+    # Under MIG the devices are slices of boards, which files do not list.
     counted = not windows and not _is_partitioned(host)
     gpus = [GPU("0", model="Jetson")] if jetson else _describe(host, minors) if counted else inventory.uncounted()
     if not gpus:
@@ -109,20 +109,22 @@ def _describe(host: Host, minors: list[int]) -> list[GPU]:
     listed = [_information(host, address) for address in host.list(f"{_DRIVER}/gpus")]
     if minors:
         granted = {str(minor) for minor in minors if host.accessible(f"/dev/nvidia{minor}")}
-        known = [card for card in listed if card.get("Device Minor") in granted]
-        # A node can outlive its card. But where the list is a sandbox's, or incomplete, the nodes have the last word.
-        if not known or not all("Device Minor" in card for card in listed):
+        known = [board for board in listed if board.get("Device Minor") in granted]
+        # Prefer the driver's list, since a node can outlive its GPU, unless that list is empty or incomplete.
+        if not known or not all("Device Minor" in board for board in listed):
             return _from_nodes(sorted(granted, key=int))
         listed = known
-    cards = [card for card in listed if card.get("GPU Excluded") != "Yes"]
-    # CUDA puts the fastest first, so only among equals does an index follow the bus.
-    in_bus_order = host.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card.get("Model") for card in cards}) == 1
+    boards = [board for board in listed if board.get("GPU Excluded") != "Yes"]
+    # CUDA numbers the fastest GPU first, so indices follow the PCI order only if all are the same model.
+    in_bus_order = (
+        host.env.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({board.get("Model") for board in boards}) == 1
+    )
     gpus = []
-    for index, card in enumerate(cards):
+    for index, board in enumerate(boards):
         # Before its first use, the driver prints question marks for a GPU's UUID.
-        uuid = None if "?" in card.get("GPU UUID", "?") else card["GPU UUID"]
-        unique_id = (uuid or card.get("address")) if in_bus_order else None
-        gpus.append(GPU(str(index), uuid, unique_id, card.get("Model")))
+        uuid = None if "?" in board.get("GPU UUID", "?") else board["GPU UUID"]
+        unique_id = (uuid or board.get("address")) if in_bus_order else None
+        gpus.append(GPU(str(index), uuid, unique_id, board.get("Model")))
     return gpus
 
 

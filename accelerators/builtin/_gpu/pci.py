@@ -1,41 +1,27 @@
-"""The graphics and compute cards on the PCI bus."""
+"""The graphics and compute boards on the PCI bus. A board can hold several devices."""
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import NamedTuple
 
 from accelerators.host import Host
+from accelerators.plugin_utils import pci_attribute, pci_devices
 
 DEVICES = "/sys/bus/pci/devices"
 ACCELERATOR_CLASS = "0x12"
 _DISPLAY_CLASS = "0x03"
 
 
-class Card(NamedTuple):
+class Board(NamedTuple):
     address: str
-    vendor: str
     device: str
     kind: str
     """The PCI class."""
 
 
-class Bus:
-    """Scanned once, on first use, for all the built-in devices. A container sees the host's bus, granted or not."""
-
-    def __init__(self, host: Host) -> None:
-        self._host = host
-
-    def cards(self, vendor: str) -> list[Card]:
-        return [card for card in self._cards if card.vendor == vendor]
-
-    @cached_property
-    def _cards(self) -> list[Card]:
-        return [
-            Card(address, self._read(address, "vendor"), self._read(address, "device"), kind)
-            for address in self._host.list(DEVICES)
-            if (kind := self._read(address, "class")).startswith((_DISPLAY_CLASS, ACCELERATOR_CLASS))
-        ]
-
-    def _read(self, address: str, attribute: str) -> str:
-        return (self._host.read(f"{DEVICES}/{address}/{attribute}") or "").strip().lower()
+def find_boards(host: Host, vendor: str) -> list[Board]:
+    return [
+        Board(address, pci_attribute(host, address, "device"), kind)
+        for address in pci_devices(host, vendor)
+        if (kind := pci_attribute(host, address, "class")).startswith((_DISPLAY_CLASS, ACCELERATOR_CLASS))
+    ]

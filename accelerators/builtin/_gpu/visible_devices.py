@@ -28,7 +28,7 @@ def cuda_visible(mask: str, gpus: Sequence[GPU]) -> list[GPU]:
         if gpu in chosen:
             return []
         chosen[gpu] = gpu._replace(name=entry) if mask.startswith("GPU-") else gpu
-    # A card holds several MIG instances.
+    # A board holds several MIG instances.
     return list(chosen.values())[: None if mask.startswith("MIG-") else len(gpus)]
 
 
@@ -58,7 +58,7 @@ def hip_visible(mask: str, gpus: Sequence[GPU]) -> list[GPU]:
 def level_zero_visible(mask: str, gpus: Sequence[GPU], tiles: Sequence[int] | None) -> list[GPU]:
     """ZE_AFFINITY_MASK: it filters without reordering, and skips what is out of range.
 
-    `tiles` counts each GPU's tiles where devices are whole cards. Only then does `card.tile` mean anything.
+    `tiles` counts each GPU's tiles where devices are whole boards. Only then does `device.tile` mean anything.
     """
     if mask.strip() in ("", "default"):
         return list(gpus)
@@ -85,7 +85,7 @@ def _by_index(entry: str, gpus: Sequence[GPU]) -> GPU | None:
 
 
 def _by_uuid(entry: str, gpus: Sequence[GPU]) -> GPU | None:
-    """The one GPU whose UUID starts so."""
+    """The only GPU whose UUID starts with `entry`."""
     unlisted = _unlisted(entry, "GPU-")
     if unlisted is None:
         return None
