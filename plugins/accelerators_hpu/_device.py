@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache, cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -18,11 +18,11 @@ from accelerators import (
     Placement,
     Probe,
     Ranks,
-    Status,
 )
-from accelerators_hpu._hardware import GAUDI1, Card, find_cards
-from accelerators_hpu._software import installed_mode, keeps_int64, require_software, tidied_switches
-from accelerators_hpu._vendor_writes import MODULE_ID, VISIBLE
+from accelerators.plugin_utils import ProbeBuilder, release
+from accelerators_hpu._hardware import GAUDI1, Card, explain_no_cards, find_cards
+from accelerators_hpu._software import MODE, installed_mode, keeps_int64, mode_of, require_software, tidied_switches
+from accelerators_hpu._vendor_writes import DISTRIBUTION, MODULE_ID, VISIBLE
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 # hccl casts every other dtype to float32 and back. Only later releases spare float16.
 _REDUCIBLE = frozenset({"float32", "bfloat16"})
+# The first release with torch 2.7, whose fully_shard has kernels for hpu.
+_FIRST_TO_SHARD = (1, 22)
 
 
 class Gaudi(BaseDevice):
@@ -42,32 +44,35 @@ class Gaudi(BaseDevice):
     """`habana_frameworks.torch.core`, once it has loaded in lazy mode."""
 
     def probe(self) -> Probe:
-        model = mode = None
-        try:
-            cards = find_cards(self.host)
-            model = cards[0].model
-            mode = installed_mode(self.host)
-            count = self._count_usable(cards)
-        except DeviceUnavailableError as error:
-            assert error.probe
-            return dataclasses.replace(error.probe, model=model or error.probe.model, stack=mode)
-        return Probe(Status.available, count=count, model=model, stack=mode)
+        with ProbeBuilder() as probe:
+            if not (cards := find_cards(self.host)):
+                probe.model, error = explain_no_cards(self.host)
+                raise error
+            probe.model = cards[0].model
+            probe.stack = installed_mode(self.host)
+            probe.count = self._count_usable(cards)
+        return probe.result
 
     @property
     def dtypes(self) -> DTypePolicy:
-        probe, narrowed = self.probe(), {"float64": "float32"}
+        has_int64 = True
         with suppress(DeviceUnavailableError):  # The probe reports a malformed variable.
-            if not keeps_int64(self.host, probe.model, probe.stack):
-                narrowed["int64"] = "int32"
-        alternatives = frozenset(() if probe.model == GAUDI1 else ("float16",))
-        return DTypePolicy(narrowed=narrowed, autocast_alternatives=alternatives, reducible=_REDUCIBLE)
+            has_int64 = keeps_int64(self.host, self._model, self._mode)
+        return _policy(has_int64, has_float16=self._model != GAUDI1)
 
     @property
     def static_shapes(self) -> bool:
-        return self.probe().stack == "lazy"
+        return self._mode == "lazy"
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return frozenset({"split"} if self._sharding_obstacle() else {"shard", "mesh", "split"})
+
+    def remedy_for(self, capability: str) -> str | None:
+        return self._sharding_obstacle() if capability in ("shard", "mesh") else None
 
     def place(self, ranks: Ranks) -> Placement:
-        from accelerators_hpu._modules import find_modules, pinned_module, spell
+        from accelerators_hpu._cards import find_modules, pinned_module, spell
 
         self.visible_index(Ranks())  # Raises unless the device is available.
         modules = find_modules(self.host, find_cards(self.host))
@@ -77,7 +82,7 @@ class Gaudi(BaseDevice):
         module = list(modules.addresses)[self.visible_index(ranks)] if pinned is None else pinned
         unique_id = modules.addresses[module]
         if pinned is not None and ranks.local_world_size != 1:
-            # Should the ranks all have inherited one value, the meeting's refusal names it.
+            # If several ranks inherited one value, the error about a shared card then names the variable.
             unique_id = f"{unique_id or 'hpu'} ({MODULE_ID}={pinned})"
         env, tidy = {MODULE_ID: str(module)}, spell(modules.addresses)
         if self.host.env.get(VISIBLE, tidy) != tidy:
@@ -143,11 +148,47 @@ class Gaudi(BaseDevice):
             raise ArgumentError("Gaudi does not support the backend 'inductor'. Leave it out to get 'hpu_backend'.")
         return super().compile(module, **{"backend": "hpu_backend"} | options)
 
+    @cached_property
+    def _model(self) -> str | None:
+        return next((card.model for card in find_cards(self.host)), None)
+
+    @cached_property
+    def _bridge_version(self) -> str | None:
+        return self.host.package_version(DISTRIBUTION)
+
+    @property
+    def _mode(self) -> str | None:
+        """As `probe().stack`, but without reading a file, since every collective asks for `dtypes`."""
+        try:
+            return mode_of(self._bridge_version, self.host.env)
+        except DeviceUnavailableError:  # The probe reports a malformed variable.
+            return None
+
+    def _sharding_obstacle(self) -> str | None:
+        """What the user must change to get FSDP and DTensor, which Intel supports only in eager mode."""
+        if self._model == GAUDI1:
+            return "Intel supports sharding from Gaudi 2 on; on this card, use data_parallel()."
+        steps = []
+        if release(self._bridge_version) < _FIRST_TO_SHARD:
+            steps.append(f"install Intel's Gaudi software {'.'.join(map(str, _FIRST_TO_SHARD))} or later")
+        if self._mode == "lazy":
+            steps.append(f"switch to eager mode by setting {MODE}=0 before the process starts")
+        return f"To use it, {', and '.join(steps)}." if steps else None
+
     def _count_usable(self, cards: list[Card]) -> int:
-        from accelerators_hpu._modules import find_modules, requested_module
+        from accelerators_hpu._cards import find_modules, requested_module
 
         count = len(find_modules(self.host, cards).addresses)
         require_software(self.host)
         requested_module(self.host)
         keeps_int64(self.host, None, None)
         return count
+
+
+@cache
+def _policy(has_int64: bool, *, has_float16: bool) -> DTypePolicy:
+    return DTypePolicy(
+        narrowed={"float64": "float32", **({} if has_int64 else {"int64": "int32"})},
+        autocast_alternatives=frozenset({"float16"} if has_float16 else ()),
+        reducible=_REDUCIBLE,
+    )

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from accelerators import DeviceUnavailableError, Host, Probe, Status
+from accelerators import DeviceUnavailableError, Host, Status
+from accelerators.plugin_utils import pci_devices, unusable
 
 GAUDI1 = "Gaudi"
 
@@ -16,7 +17,7 @@ _MODELS = {
     "0x1020": "Gaudi2",
     **dict.fromkeys(("0x1060", "0x1063"), "Gaudi3"),
 }
-# The other states that are not "Operational" pass by themselves, like the reset that follows every job.
+# Other states than these end by themselves, such as the reset that follows every job.
 _FAILED = ("disabled", "needs reset", "malfunction")
 
 
@@ -42,41 +43,33 @@ class Card(NamedTuple):
     state: str
 
 
-def unusable(
-    status: Status, reason: str, remedy: str | None = None, model: str | None = None
-) -> DeviceUnavailableError:
-    """An error that carries the probe to report."""
-    probe = Probe(status, count=0, model=model, reason=reason, remedy=remedy)
-    return DeviceUnavailableError(f"{reason}. {remedy}" if remedy else f"{reason}.", probe)
-
-
 def find_cards(host: Host) -> list[Card]:
-    """Those with a node. A container sees all of its host's cards in sysfs, but only its own in /dev."""
-    known: list[Card] = []
+    """The cards with a node in /dev. A container sees all of its host's cards in sysfs, but only its own in /dev."""
     for layout in _LAYOUTS:
-        cards = _cards_in(host, layout)
-        if granted := [card for card in cards if host.exists(card.node)]:
+        if granted := [card for card in _cards_in(host, layout) if host.exists(card.node)]:
             return granted
-        known += cards
-    if known:
+    return []
+
+
+def explain_no_cards(host: Host) -> tuple[str | None, DeviceUnavailableError]:
+    """The model that the host has, if any, and why `find_cards` found none."""
+    if known := [card for layout in _LAYOUTS for card in _cards_in(host, layout)]:
         complaint = host.env.get("HABANA_RUNTIME_ERROR")
-        raise unusable(
+        return known[0].model, unusable(
             Status.no_driver,
             f"The host has {known[0].model} cards, but none has a device node here, such as {known[0].node}"
             + (f" (the container runtime says: {complaint})" if complaint else ""),
             "Start the container with --runtime=habana -e HABANA_VISIBLE_DEVICES=all, "
             "or ask Kubernetes for the resource habana.ai/gaudi.",
-            known[0].model,
         )
-    for address in host.list(_PCI):
-        if _text(host, f"{_PCI}/{address}/vendor") == _HABANA and (model := _model(host, f"{_PCI}/{address}")):
-            raise unusable(
+    for address in pci_devices(host, _HABANA):
+        if model := _model(host, f"{_PCI}/{address}"):
+            return model, unusable(
                 Status.no_driver,
                 f"A {model} card is on the PCI bus at {address}, but the habanalabs driver has not taken it",
                 "Install habanalabs-dkms for the running kernel, then run: sudo modprobe habanalabs",
-                model,
             )
-    raise unusable(Status.no_hardware, "No Gaudi card was found")
+    return None, unusable(Status.no_hardware, "No Gaudi card was found")
 
 
 def fault_of(host: Host, card: Card) -> DeviceUnavailableError | None:

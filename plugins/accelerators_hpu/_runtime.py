@@ -1,4 +1,4 @@
-"""Loading the vendor's bridge, claiming the card, and holding both to what was decided from files."""
+"""Loading the vendor's bridge, claiming the card, and checking that both match the probe."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from types import ModuleType
 import torch
 
 from accelerators import DTypePolicy, Host, Placement, PlacementError, Probe, Ranks, Status
+from accelerators.plugin_utils import unusable
 from accelerators_hpu._configure import BF16_LIST, FP32_LIST
-from accelerators_hpu._hardware import find_cards, unusable
+from accelerators_hpu._hardware import find_cards
 from accelerators_hpu._op_lists import read_file
 from accelerators_hpu._software import INT64, MODE
 from accelerators_hpu._vendor_writes import MODULE_ID, VISIBLE

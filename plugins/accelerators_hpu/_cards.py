@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from accelerators import DeviceUnavailableError, Host, PlacementError, Ranks, Status
-from accelerators_hpu._hardware import Card, fault_of, unusable
+from accelerators.plugin_utils import unusable
+from accelerators_hpu._hardware import Card, fault_of
 from accelerators_hpu._vendor_writes import MODULE_ID, VISIBLE, wrote_module_id
 
 _MOST_LISTED = 8
@@ -21,7 +22,7 @@ class Modules(NamedTuple):
     addresses: dict[int, str | None]
     """The PCI address of each usable module, in the order in which local ranks take them."""
     left_out: list[DeviceUnavailableError]
-    """The faults of cards that nobody asked for by name."""
+    """Why each unusable card was skipped. An unusable card that the user listed is an error instead."""
 
 
 def find_modules(host: Host, cards: list[Card]) -> Modules:
