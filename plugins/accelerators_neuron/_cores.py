@@ -7,10 +7,12 @@ from collections import Counter
 from typing import NamedTuple
 
 from accelerators import DeviceUnavailableError, Host, Status
+from accelerators.plugin_utils import unusable
 from accelerators_neuron._flags import FLAGS, compiler_option
-from accelerators_neuron._hardware import Chip, Hardware, unusable
+from accelerators_neuron._hardware import Chip, Hardware
 
 VISIBLE = "NEURON_RT_VISIBLE_CORES"
+CORE_SIZE_OPTIONS = ("--logical-nc-config", "--lnc", "-lnc")
 _CORE_SIZE = "NEURON_LOGICAL_NC_CONFIG"
 _RUNTIME_CORE_SIZE = "NEURON_RT_VIRTUAL_CORE_SIZE"
 _CORE_SIZE_FILE = "/opt/aws/neuron/logical_nc_config"  # How EKS configures a node.
@@ -21,7 +23,10 @@ class Cores(NamedTuple):
     ids: list[int]
     """In the order in which local ranks take them."""
     env: dict[str, str]
-    """What makes the runtime and the compiler count cores in the same way."""
+    """The size of a logical core, for the runtime. Empty if it is the chip's default."""
+    size: int
+    """Physical cores per logical core."""
+    per_chip: int
 
 
 def find_cores(host: Host, hardware: Hardware) -> Cores:
@@ -39,7 +44,7 @@ def find_cores(host: Host, hardware: Hardware) -> Cores:
                 f"Use ids from 0 to {count - 1}, or unset it.",
             )
     env = {} if size == _default_size(hardware.chip) else {_CORE_SIZE: str(size)}
-    return Cores(ids or list(range(count)), env)
+    return Cores(ids or list(range(count)), env, size, per_chip)
 
 
 def parse_cores(text: str) -> list[int]:
@@ -100,7 +105,7 @@ def _core_size(host: Host, chip: Chip) -> int:
             reason = f"{name} is {value!r:.40}, which {chip.name} does not offer"
             raise unusable(Status.broken, reason, f"Set it to {' or '.join(allowed)}, or unset it.")
     settings = settings or {f"the default of {_CORE_SIZE}": default}
-    if compiled_for := compiler_option(host.env, "--logical-nc-config", "--lnc", "-lnc"):
+    if compiled_for := compiler_option(host.env, *CORE_SIZE_OPTIONS):
         settings[f"--logical-nc-config in {FLAGS}"] = compiled_for
     if len(set(settings.values())) > 1:
         listed = ", ".join(f"{name} is {value:.40}" for name, value in settings.items())

@@ -5,17 +5,19 @@ Most machines have no Neuron chip, so the modules that only one with a chip need
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from accelerators import BaseDevice, DeviceUnavailableError, Peer, Placement, PlacementError, Probe, Ranks, Status
-from accelerators_neuron._hardware import INFERENTIA1, Chip, Hardware, find_hardware, require_nodes, unusable
+from accelerators import BaseDevice, Peer, Placement, PlacementError, Probe, Ranks, Status
+from accelerators.plugin_utils import ProbeBuilder, unusable
+from accelerators_neuron._hardware import INFERENTIA1, Chip, Hardware, find_hardware, require_nodes
 from accelerators_neuron._software import installed_stack, require_software
 
-# AWS documents these as computed in their own arithmetic. Integers pass through float32.
+if TYPE_CHECKING:
+    from accelerators_neuron._cores import Cores
+
+# Collectives keep only these dtypes exact. They compute integers in float32.
 FLOATS = frozenset({"float16", "bfloat16", "float32"})
 
 
@@ -26,19 +28,25 @@ class NeuronDevice(BaseDevice):
     visibility_variable = "NEURON_RT_VISIBLE_CORES"
 
     def probe(self) -> Probe:
-        model, stack = None, installed_stack(self.host)
-        try:
+        with ProbeBuilder() as probe:
+            probe.stack = installed_stack(self.host)
             hardware = find_hardware(self.host)
-            model = hardware.chip.name
-            count = self._count_usable_cores(hardware)
-        except DeviceUnavailableError as error:
-            assert error.probe
-            return dataclasses.replace(error.probe, count=0, model=model, stack=stack)
-        return Probe(Status.available, count=count, model=model, stack=stack)
+            probe.model = hardware.chip.name
+            probe.count = self._count_usable_cores(hardware)
+        return probe.result
+
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
+        from accelerators_neuron._cores import find_cores
+        from accelerators_neuron._topology import warn_about_groups
+
+        super().check_groups(groups, ranks)
+        hardware = find_hardware(self.host)
+        warn_about_groups(hardware.chip, find_cores(self.host, hardware), groups, ranks)
 
     def place(self, ranks: Ranks) -> Placement:
         from accelerators_neuron._cores import VISIBLE, find_cores
         from accelerators_neuron._fabric import efa_env
+        from accelerators_neuron._topology import warn_about_job
 
         index = self.visible_index(ranks)
         if ranks.local_rank is None or ranks.local_world_size is None:
@@ -49,8 +57,8 @@ class NeuronDevice(BaseDevice):
         hardware = find_hardware(self.host)
         cores = find_cores(self.host, hardware)
         core, first_chip = str(cores.ids[index]), hardware.granted[0]
-        device, stack_env = self._place_on_stack(ranks)
-        _warn_of_unlisted_size(hardware.chip, ranks.world_size)
+        device, stack_env = self._place_on_stack(ranks, hardware.chip, cores, cores.ids[index])
+        warn_about_job(hardware.chip, cores, ranks)
         return Placement(
             device,
             physical=core,
@@ -70,8 +78,8 @@ class NeuronDevice(BaseDevice):
         return {ROOT: agree_on_root(peers)}
 
     @abstractmethod
-    def _place_on_stack(self, ranks: Ranks) -> tuple[str, dict[str, str]]:
-        """The torch device of a rank, and the variables from which this stack learns the ranks."""
+    def _place_on_stack(self, ranks: Ranks, chip: Chip, cores: Cores, core: int) -> tuple[str, dict[str, str]]:
+        """The torch device of a rank that gets `core`, and the variables that only this stack needs."""
 
     def _check_variables(self) -> None:
         """Raise `DeviceUnavailableError` for a malformed variable that only this stack reads."""
@@ -91,14 +99,3 @@ class NeuronDevice(BaseDevice):
         users_root(self.host)
         self._check_variables()
         return len(find_cores(self.host, hardware).ids)
-
-
-def _warn_of_unlisted_size(chip: Chip, world_size: int) -> None:
-    """AWS's lists disagree with each other, so they are no ground for a refusal."""
-    sizes = chip.world_sizes
-    if sizes and world_size not in sizes and world_size % sizes[-1]:
-        warnings.warn(
-            f"AWS lists world sizes of {', '.join(map(str, sizes))} and multiples of {sizes[-1]} for {chip.name}, but "
-            f"this job has {world_size} ranks. If its collectives fail or hang, use one of those.",
-            stacklevel=1,
-        )

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 
 from accelerators import Host, Peer, Ranks, RendezvousError, Status
-from accelerators_neuron._hardware import has_efa, unusable
+from accelerators.plugin_utils import unusable
+from accelerators_neuron._hardware import has_efa
 
 ROOT = "NEURON_RT_ROOT_COMM_ID"
 _XLA_DEFAULT_PORT = ":62182"
@@ -15,8 +16,9 @@ _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE":
 
 
 def users_root(host: Host) -> str | None:
+    """The root communicator's address, if the user set one."""
     text = host.env.get(ROOT, "")
-    # The XLA stack's import writes localhost or a fixed port, which fail on two nodes and for two jobs.
+    # Ignore the default that importing torch_xla writes: localhost fails on two nodes, and a fixed port for two jobs.
     is_default = text.startswith("localhost:") or text.endswith(_XLA_DEFAULT_PORT)
     if not text.strip() or (is_default and text != host.initial_env.get(ROOT)):
         return None

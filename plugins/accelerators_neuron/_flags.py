@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 
 from accelerators import Status
-from accelerators_neuron._hardware import unusable
+from accelerators.plugin_utils import unusable
 
 FLAGS = "NEURON_CC_FLAGS"
 
@@ -21,7 +21,7 @@ def compiler_flags(env: Mapping[str, str]) -> list[str]:
 
 
 def compiler_option(env: Mapping[str, str], *names: str) -> str | None:
-    """The value of `NAME=VALUE` or `NAME VALUE`. The last one wins, as in argparse, with which AWS reads them."""
+    """The value of `NAME=VALUE` or `NAME VALUE`. AWS reads them with argparse, so the last one wins."""
     words, value = compiler_flags(env), None
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, equals, attached = word.partition("=")

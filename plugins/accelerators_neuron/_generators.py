@@ -2,6 +2,8 @@
 
 `torch.neuron.get_rng_state()` holds only a seed and an offset that are kept on the host. Dropout and the other random
 operators draw from a generator on the chip, which it leaves out, and setting it reseeds both that one and the CPU's.
+
+The chip's generator has 128 lanes. Reading its state gives only lane 0, and writing it rebuilds all lanes from that.
 """
 
 from __future__ import annotations
@@ -13,6 +15,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils.checkpoint import checkpoint
+
+from accelerators.plugin_utils import with_rng_replay
 
 T = TypeVar("T")
 
@@ -38,26 +42,17 @@ def load(saved: torch.Tensor, device: torch.device) -> None:
 
 
 def recompute(function: Callable[..., T], args: tuple[Any, ...]) -> T:
-    """With torch's own replay, the backward pass would get other dropout masks than the forward pass had."""
-    first: list[_State] = []
-
-    def with_first_draws(*args: Any) -> T:
-        current = _capture()
-        if not first:
-            first.append(current)
-            return function(*args)
-        _restore(first[0])
-        try:
-            return function(*args)
-        finally:
-            _restore(current)
-
-    return cast(T, checkpoint(with_first_draws, *args, use_reentrant=False, preserve_rng_state=False))
+    """torch's own replay leaves out the chip's generator, so the backward pass would get other dropout masks."""
+    replayed = with_rng_replay(function, _capture, _restore)
+    return cast(T, checkpoint(replayed, *args, use_reentrant=False, preserve_rng_state=False))
 
 
 def _capture() -> _State:
-    chip = _chip_generator()
-    words = chip.get_rng_state().view(torch.int32) if chip else None
+    words = None
+    if chip := _chip_generator():
+        words = chip.get_rng_state().view(torch.int32)
+        # Writing the words back rebuilds the other lanes now, so that a restored state goes on as this one does.
+        chip.set_rng_state(words.unsqueeze(0))
     return _State(torch.get_rng_state(), torch.get_device_module("neuron").get_rng_state(), words)
 
 

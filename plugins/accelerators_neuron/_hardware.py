@@ -5,16 +5,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from accelerators import DeviceUnavailableError, Host, Probe, Status
+from accelerators import Host, Status
+from accelerators.plugin_utils import pci_attribute, pci_devices, unusable
 
 _SYSFS = "/sys/devices/virtual/neuron_device"
-_PCI = "/sys/bus/pci/devices"
 _AMAZON = "0x1d0f"  # Also the vendor of every EC2 network card and disk.
-
-
-def unusable(status: Status, reason: str, remedy: str | None = None) -> DeviceUnavailableError:
-    """Why there is no core to run on. The probe catches this, and reports what it carries."""
-    return DeviceUnavailableError(f"{reason}. {remedy or ''}".rstrip(), Probe(status, reason=reason, remedy=remedy))
 
 
 class Chip(NamedTuple):
@@ -22,18 +17,22 @@ class Chip(NamedTuple):
     physical_cores: int
     pci_ids: tuple[str, ...] = ()
     world_sizes: tuple[int, ...] = ()
-    """Those that AWS lists for training or tensor parallelism on one instance. Empty where it lists none."""
+    """The numbers of cores that AWS lists for collectives on one instance. Empty where it lists none."""
 
     @property
     def fuses_cores(self) -> bool:
         """Whether two physical cores can be one logical core, as they are by default from Trainium2 on."""
         return self.physical_cores >= 8
 
+    def is_listed_size(self, size: int) -> bool:
+        """Whether AWS lists a collective over that many adjacent cores. Whole instances can always be combined."""
+        return not self.world_sizes or size in self.world_sizes or size % self.world_sizes[-1] == 0
+
 
 INFERENTIA1 = Chip("Inferentia", 4, ("0x7064", "0x7065", "0x7066", "0x7067"))
 _CHIPS = (
     INFERENTIA1,
-    Chip("Trainium1", 2, ("0x7164",), (1, 2, 8, 16, 32)),
+    Chip("Trainium1", 2, ("0x7164",), (1, 2, 4, 8, 16, 32)),
     Chip("Inferentia2", 2, ("0x7264",), (1, 2, 4, 8, 24)),
     Chip("Trainium2", 8, ("0x7364",), (1, 2, 4, 8, 16, 32, 64)),
     Chip("Trainium3", 8, ("0x7564", "0x7565")),
@@ -44,8 +43,7 @@ class Hardware(NamedTuple):
     chip: Chip
     granted: list[int]
     """The chips with a node in /dev. A container sees every chip of its host in sysfs, but only its own here."""
-    driven: bool
-    """Whether the driver is loaded."""
+    has_driver: bool
 
 
 def find_hardware(host: Host) -> Hardware:
@@ -60,7 +58,7 @@ def find_hardware(host: Host) -> Hardware:
 
 
 def require_nodes(host: Host, hardware: Hardware) -> None:
-    if not hardware.granted and hardware.driven:
+    if not hardware.granted and hardware.has_driver:
         raise unusable(
             Status.no_driver,
             f"The host has {hardware.chip.name} chips, but there is no /dev/neuron<N> here",
@@ -92,7 +90,7 @@ def _numbered(host: Host, folder: str, stem: str) -> list[int]:
 
 
 def _from_sysfs(host: Host, folder: str) -> Chip | None:
-    name = _text(host, f"{folder}/info/architecture/device_name")
+    name = (host.read(f"{folder}/info/architecture/device_name") or "").strip()
     for chip in _CHIPS:
         if chip.name == name:
             return chip
@@ -102,14 +100,5 @@ def _from_sysfs(host: Host, folder: str) -> Chip | None:
 
 
 def _from_pci(host: Host) -> Chip | None:
-    for address in host.list(_PCI):
-        if _text(host, f"{_PCI}/{address}/vendor") == _AMAZON:
-            device = _text(host, f"{_PCI}/{address}/device")
-            for chip in _CHIPS:
-                if device in chip.pci_ids:
-                    return chip
-    return None
-
-
-def _text(host: Host, path: str) -> str:
-    return (host.read(path) or "").strip()
+    ids = (pci_attribute(host, address, "device") for address in pci_devices(host, _AMAZON))
+    return next((chip for device in ids for chip in _CHIPS if device in chip.pci_ids), None)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from accelerators import DTypePolicy, Memory, Placement, Ranks, RendezvousError, Status
+from accelerators import DTypePolicy, Memory, Placement, Ranks, RendezvousError, Status, UnsupportedError
+from accelerators.plugin_utils import unusable
 from accelerators_neuron._device import FLOATS, NeuronDevice
-from accelerators_neuron._hardware import unusable
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
     import torch
 
+    from accelerators_neuron._cores import Cores
+    from accelerators_neuron._hardware import Chip
+
 T = TypeVar("T")
 
 _INT64_MODE = "TORCH_NEURONX_INT64_MODE"
 _EXACT_INT64_MODES = ("native_strict", "cpu_fallback")
 _INT64_MODES = ("native", "packed", "cpu_bounce", *_EXACT_INT64_MODES)
+_NUMA_PIN = "NEURON_NUMA_PIN"
 
 
 class NativeNeuron(NeuronDevice):
@@ -45,8 +50,21 @@ class NativeNeuron(NeuronDevice):
     def dry_run(self) -> bool:
         return self.host.env.get("TORCH_NEURONX_COMPILE_ONLY", "").startswith(("1", "t", "T"))
 
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return frozenset({"shard", "mesh", "split"})
+
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
+        for size in sorted({len(members) for members in groups}):
+            if ranks.world_size % size:
+                raise UnsupportedError(
+                    f"torch-neuronx cannot form a group of {size} in a job of {ranks.world_size} ranks. "
+                    f"Give every group a size that divides {ranks.world_size}."
+                )
+        super().check_groups(groups, ranks)
+
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
-        # No call here may reach the runtime: even is_available() can start it.
+        # Do not start the runtime before the group does. Even is_available() can start it.
         import torch
         import torch.distributed as dist
 
@@ -81,7 +99,7 @@ class NativeNeuron(NeuronDevice):
         import torch.distributed as dist
 
         if not (self._had_group or dist.is_initialized() or _neuron().is_initialized()):
-            # A world of one that uses the device first. Starting the runtime through a group keeps later ones possible.
+            # A lone process is about to use the device. Unless a group starts the runtime, none can be formed later.
             dist.init_process_group("neuron", store=dist.HashStore(), rank=0, world_size=1)
             dist.destroy_process_group()
             self._had_group = True
@@ -123,9 +141,19 @@ class NativeNeuron(NeuronDevice):
             reason = f"{_INT64_MODE}={self.host.env[_INT64_MODE]!r:.80} is no mode of torch-neuronx"
             raise unusable(Status.broken, reason, f"Set it to one of {', '.join(_INT64_MODES)}, or unset it.")
 
-    def _place_on_stack(self, ranks: Ranks) -> tuple[str, dict[str, str]]:
-        # The index is the local rank whatever the core, although the process sees only that one.
-        return f"neuron:{ranks.local_rank}", ranks.to_env()
+    def _place_on_stack(self, ranks: Ranks, chip: Chip, cores: Cores, core: int) -> tuple[str, dict[str, str]]:
+        if not chip.fuses_cores:
+            warnings.warn(
+                f"AWS lists this torch-neuronx for Trainium2 and Trainium3 only, but this host has {chip.name}. "
+                "If it fails, install torch-neuronx 2.9, which runs on torch_xla.",
+                stacklevel=1,
+            )
+        env = ranks.to_env()
+        # torch-neuronx takes the local rank for the core's id when it pins the process to the CPUs beside a chip.
+        if core // cores.per_chip != (ranks.local_rank or 0) // cores.per_chip and _NUMA_PIN not in self.host.env:
+            env[_NUMA_PIN] = "0"
+        # The device's index is the local rank, whichever core the process has.
+        return f"neuron:{ranks.local_rank}", env
 
     def _require_idle_runtime(self) -> None:
         if _neuron().is_initialized():

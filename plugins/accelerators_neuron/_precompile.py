@@ -7,11 +7,11 @@ import importlib
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from accelerators import AcceleratorError
+from accelerators.plugin_utils import temporary_environ
 from accelerators_neuron._cores import VISIBLE
 from accelerators_neuron._flags import FLAGS, compiler_flags, compiler_option
 
@@ -29,9 +29,12 @@ def require_cache(env: Mapping[str, str]) -> None:
 def compile_graphs(env: Mapping[str, str]) -> None:
     require_cache(env)
     cache_dir = compiler_option(env, "--cache_dir")
-    # AWS's tool empties one work folder per user, and with it the files of any other job that is compiling.
-    with _environment_restored(), tempfile.TemporaryDirectory(prefix="neuron-precompile-") as work:
-        os.environ.pop(VISIBLE, None)  # Compiling needs no core, and in a rank the import would refuse a single one.
+    with (
+        # The import below refuses a rank's single core, and writes variables that later ranks must not inherit.
+        temporary_environ({VISIBLE: None}),
+        # AWS's default work folder is shared, and emptying it would break another job that is compiling.
+        tempfile.TemporaryDirectory(prefix="neuron-precompile-") as work,
+    ):
         try:
             parallel_compile = _import_compiler()
             # Without a folder, this reads NEURON_COMPILE_CACHE_URL and then takes the default, as the real run will.
@@ -58,15 +61,3 @@ def _import_compiler() -> Callable[..., Any]:
     # The function's own default of eight would exhaust the memory of a small instance.
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return functools.partial(module.parallel_compile, num_parallel=math.ceil(memory / _MEMORY_PER_COMPILER))
-
-
-@contextmanager
-def _environment_restored() -> Iterator[None]:
-    """The import configures this process as a world of one, which ranks that it starts later must not inherit."""
-    before = dict(os.environ)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
