@@ -1,29 +1,20 @@
-"""What both stacks decide in the same way: the probe, one chip per rank, and the mesh.
+"""What both stacks decide in the same way: the probe, one chip per rank, and the topology.
 
 Most machines have no TPU, so the modules that only one with a TPU needs are imported late.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from accelerators import (
-    BaseDevice,
-    DeviceUnavailableError,
-    DTypePolicy,
-    Placement,
-    PlacementError,
-    Probe,
-    Ranks,
-    Status,
-)
+from accelerators import BaseDevice, DTypePolicy, Placement, PlacementError, Probe, Ranks
+from accelerators.plugin_utils import ProbeBuilder, require_equal_groups
 from accelerators_tpu._hardware import Chip, Hardware, Shape, find_hardware, granted_chips
 from accelerators_tpu._software import installed_stack, require_stack
 
-# Only what the vendors' own code sends is trusted: gradients, and the int32 and uint8 of xm.rendezvous. The compiler
-# splits 64-bit types, and has refused collectives on them. A broadcast is a sum, which would lose -0.0.
+# Collectives are given only the dtypes that Google's own code sends: floats, and the int32 and uint8 of xm.rendezvous.
+# The compiler has refused collectives on 64-bit types. A broadcast is a sum, which would lose a float's -0.0.
 POLICY = DTypePolicy(
     autocast_alternatives=frozenset(),
     reducible=frozenset({"bfloat16", "float32", "int32"}),
@@ -40,18 +31,19 @@ class TPUDevice(BaseDevice):
     group_first = True
 
     def probe(self) -> Probe:
-        model, stack = None, installed_stack(self.host)
-        try:
+        with ProbeBuilder() as probe:
+            probe.stack = installed_stack(self.host)
             hardware = find_hardware(self.host)
-            model = f"TPU {hardware.generation.name}"
+            probe.model = f"TPU {hardware.generation.name}"
             chips = granted_chips(self.host, hardware)
-            count = len(self._visible_chips(hardware, chips))
+            probe.count = len(self._visible_chips(hardware, chips))
             require_stack(self.host, hardware.generation)
             self._check_stack(chips)
-        except DeviceUnavailableError as error:
-            assert error.probe
-            return dataclasses.replace(error.probe, count=0, model=model, stack=stack)
-        return Probe(Status.available, count=count, model=model, stack=stack)
+        return probe.result
+
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
+        require_equal_groups(groups, "a TPU")
+        super().check_groups(groups, ranks)
 
     def place(self, ranks: Ranks) -> Placement:
         from accelerators_tpu._masks import CHIPS, DEVICES
@@ -69,7 +61,7 @@ class TPUDevice(BaseDevice):
     @property
     @abstractmethod
     def _shape_variable(self) -> str:
-        """Where this stack reads the mesh of processes."""
+        """Where this stack reads the topology of the job's processes."""
 
     @abstractmethod
     def _check_stack(self, chips: Sequence[Chip]) -> None:
@@ -77,7 +69,7 @@ class TPUDevice(BaseDevice):
 
     @abstractmethod
     def _job_env(self, hardware: Hardware, ranks: Ranks, shape: Shape | None, chip: int) -> dict[str, str]:
-        """The variables from which this stack learns the job. Without a shape, no variable describes the slice."""
+        """The variables from which this stack learns the job. `shape` is None if no variable describes the slice."""
 
     def _visible_chips(self, hardware: Hardware, chips: Sequence[Chip]) -> dict[int, Chip]:
         from accelerators_tpu._masks import CHIPS, DEVICES, visible_chips
@@ -104,10 +96,10 @@ class TPUDevice(BaseDevice):
             )
 
     def _shape(self, hardware: Hardware, ranks: Ranks, chips: int) -> Shape | None:
-        from accelerators_tpu import _mesh
+        from accelerators_tpu import _topology
 
-        if users := _mesh.shape_of_size(self.host.env.get(self._shape_variable, ""), ranks.world_size):
+        if users := _topology.shape_of_size(self.host.env.get(self._shape_variable, ""), ranks.world_size):
             return users
         if ranks.local_world_size == ranks.world_size:
-            return _mesh.shape_on_one_host(hardware.generation, ranks.world_size, chips)
-        return _mesh.shape_of_slice(self.host.env, hardware.generation, ranks, len(hardware.addresses))
+            return _topology.shape_on_one_host(hardware.generation, ranks.world_size, chips)
+        return _topology.shape_of_slice(self.host.env, hardware.generation, ranks, len(hardware.addresses))

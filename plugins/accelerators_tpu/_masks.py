@@ -6,13 +6,14 @@ import re
 from collections.abc import Sequence
 
 from accelerators import Host, Status
-from accelerators_tpu._hardware import Chip, unusable
+from accelerators.plugin_utils import unusable
+from accelerators_tpu._hardware import Chip
 
 CHIPS, DEVICES = "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES"
 
 
 def visible_chips(host: Host, chips: Sequence[Chip], variables: Sequence[str]) -> dict[int, Chip]:
-    """By index, in the order in which the first of `variables` that has a value lists them."""
+    """The chips by index, as listed by the first of `variables` that has a value; all of them if none has."""
     masks = {name: host.env[name].strip() for name in variables if name in host.env}
     name = next((name for name in masks if masks[name]), None)
     if masks and name is None:

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from accelerators import DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
+from accelerators.plugin_utils import temporary_environ, with_rng_replay
 from accelerators_tpu._device import POLICY, TPUDevice
 from accelerators_tpu._hardware import Chip, Hardware, Shape
 from accelerators_tpu._software import require_torch_for_native, wrong_stack
@@ -18,7 +21,8 @@ from accelerators_tpu._software import require_torch_for_native, wrong_stack
 T = TypeVar("T")
 
 _TOPOLOGY, _ADDRESSES = "TORCH_TPU_TOPOLOGY", "TORCH_TPU_SLICEBUILDER_ADDRESSES"
-_FIRST_PORT = 8070  # The vendor's own, for a process that meets nobody.
+_PROFILE_ID = "TORCH_TPU_XPROF_SESSION_ID"  # Ranks that share it appear in one profile.
+_FIRST_PORT = 8070  # torch-tpu's own default.
 _ONE_CHIP = {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}
 _POLICY = dataclasses.replace(
     POLICY, replaced={"complex128": "complex64"}, autocast_alternatives=frozenset({"float16"})
@@ -26,7 +30,7 @@ _POLICY = dataclasses.replace(
 
 
 class NativeTPU(TPUDevice):
-    """The vendor wants its launch variables from a parent process. Here the meeting settles them instead."""
+    """torch-tpu expects a parent process to set its launch variables. Here the ranks agree on them instead."""
 
     device_type = "tpu"
     distributed_backend = "tpu_dist"
@@ -37,15 +41,24 @@ class NativeTPU(TPUDevice):
     def dtypes(self) -> DTypePolicy:
         return _POLICY
 
-    def share(self, ranks: Ranks) -> Mapping[str, Any]:
-        from accelerators_tpu._peers import offer
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return frozenset({"shard", "mesh", "split"})
 
-        return offer(self.place(ranks).env, _TOPOLOGY, _ADDRESSES, ranks.rank)
+    def share(self, ranks: Ranks) -> Mapping[str, Any]:
+        from accelerators_tpu import _peers
+
+        offer = _peers.offer(self.place(ranks).env, _TOPOLOGY, _ADDRESSES, ranks.rank)
+        return {**offer, "host": _peers.host_name(self.host), _PROFILE_ID: self.host.env.get(_PROFILE_ID)}
 
     def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]:
-        from accelerators_tpu._peers import agree_on_addresses
+        from accelerators_tpu import _peers
 
-        return agree_on_addresses(peers, _TOPOLOGY, _ADDRESSES)
+        env = _peers.agree_on_addresses(peers, _TOPOLOGY, _ADDRESSES, _peers.address_without_colons)
+        if len(peers) > 1:
+            given = (peer.shared[_PROFILE_ID] for peer in peers)
+            env[_PROFILE_ID] = next(filter(None, given), str(time.time_ns()))
+        return env
 
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
         import torch
@@ -64,7 +77,9 @@ class NativeTPU(TPUDevice):
                 f"{ranks.world_size} on chip {placement.physical}. Call init_process_group() before the first tpu "
                 "tensor, and before torch.manual_seed(), which starts the runtime too."
             )
-        torch.zeros(1, device=placement.device).cpu()  # The runtime starts late, and says only then why it cannot.
+        # The first tensor starts the runtime. With WORLD_SIZE set, that would demand all the launch variables.
+        with temporary_environ({"WORLD_SIZE": None}) if _TOPOLOGY not in placement.env else nullcontext():
+            torch.zeros(1, device=placement.device).cpu()
 
     def bind_thread(self, placement: Placement) -> None:
         import torch
@@ -85,21 +100,7 @@ class NativeTPU(TPUDevice):
             return super().recompute(function, *args)
         self.activate()
         # torch replays a device's generator only if its module has `_initialized`, which torch.tpu lacks.
-        first_state, has_run = self.get_generator_state(), False
-
-        def with_first_draws(*args: Any) -> T:
-            nonlocal has_run
-            if not has_run:
-                has_run = True
-                return function(*args)
-            current = self.get_generator_state()
-            self.set_generator_state(first_state)
-            try:
-                return function(*args)
-            finally:
-                self.set_generator_state(current)
-
-        return super().recompute(with_first_draws, *args)
+        return super().recompute(with_rng_replay(function, self.get_generator_state, self.set_generator_state), *args)
 
     def synchronize(self) -> None:
         self.activate()
@@ -131,29 +132,29 @@ class NativeTPU(TPUDevice):
         require_torch_for_native(self.host)
 
     def _job_env(self, hardware: Hardware, ranks: Ranks, shape: Shape | None, chip: int) -> dict[str, str]:
-        from accelerators_tpu import _mesh, _peers
+        from accelerators_tpu import _peers, _topology
 
         users, size = self.host.env, ranks.world_size
-        if size == 1 and "WORLD_SIZE" not in users:
-            # The runtime then reads no launch variable, and leaves libtpu to wait for a slice's other hosts.
-            return {} if hardware.generation.entries_per_chip > 1 else dict(_ONE_CHIP)
+        two_cores = hardware.generation.entries_per_chip > 1
+        # torch-tpu has no topology for one core of two, so there `load_runtime` hides WORLD_SIZE from it.
+        if size == 1 and ("WORLD_SIZE" not in users or (two_cores and not users.get(_TOPOLOGY))):
+            # Without WORLD_SIZE, torch-tpu sets no bounds, and libtpu would wait for a slice's other hosts.
+            return {} if two_cores else dict(_ONE_CHIP)
         addresses = _peers.parse_addresses(users.get(_ADDRESSES, ""), size)
         checks = {
-            _TOPOLOGY: (_mesh.shape_of_size(users.get(_TOPOLOGY, ""), size), f"a mesh of {size}"),
-            _ADDRESSES: (addresses, "one host:port per rank"),
+            _TOPOLOGY: (_topology.shape_of_size(users.get(_TOPOLOGY, ""), size), f"a topology of {size}"),
+            _ADDRESSES: (
+                addresses and all(each.count(":") == 1 for each in addresses),
+                "one host:port per rank, not IPv6",
+            ),
         }
         misfits = {name: need for name, (fits, need) in checks.items() if users.get(name, "").strip() and not fits}
         _peers.refuse_presets(users, misfits, ranks)
         if shape is None:
-            raise _mesh.unknown_slice(_TOPOLOGY, ranks)
-        if size == 1 and hardware.generation.entries_per_chip > 1 and not users.get(_TOPOLOGY):
-            raise PlacementError(
-                f"With WORLD_SIZE set, torch-tpu has no mesh of one process on TPU {hardware.generation.name}. "
-                "Start two or more, or run the script without a launcher."
-            )
+            raise _topology.unknown_slice(_TOPOLOGY, ranks)
         # The runtime demands a master, although only torch.distributed would use it.
         env = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", **ranks.to_env()}
-        env[_TOPOLOGY] = _mesh.format_shape(shape)
+        env[_TOPOLOGY] = _topology.format_shape(shape)
         if addresses or size == 1:
             env[_ADDRESSES] = ",".join(addresses or [f"localhost:{_FIRST_PORT + chip}"])
         return env

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from accelerators import Peer, PlacementError, Ranks, RendezvousError
+from accelerators import Host, Peer, PlacementError, Ranks, RendezvousError
+
+_HOSTNAME = "/proc/sys/kernel/hostname"
 
 
 def parse_addresses(text: str, count: int) -> list[str] | None:
@@ -19,7 +21,7 @@ def parse_addresses(text: str, count: int) -> list[str] | None:
 
 
 def addresses_in_force(variable: str, ranks: Ranks) -> list[str]:
-    """At activation. Without a meeting, as beside a gloo group that the script started itself, there are none."""
+    """The list at activation. There is none if the script skipped the rendezvous by starting a group itself."""
     if addresses := parse_addresses(os.environ.get(variable, ""), ranks.world_size):
         return addresses
     raise RendezvousError(
@@ -43,12 +45,36 @@ def refuse_presets(env: Mapping[str, str], faults: Mapping[str, str], ranks: Ran
 
 
 def offer(env: Mapping[str, str], shape_variable: str, addresses_variable: str, task: int | None) -> dict[str, Any]:
-    """What a rank brings to the meeting, given its placement's variables."""
+    """What a rank shares at the rendezvous, given its placement's variables."""
     return {"task": task, shape_variable: env.get(shape_variable), addresses_variable: env.get(addresses_variable)}
 
 
-def agree_on_addresses(peers: Sequence[Peer], shape_variable: str, addresses_variable: str) -> dict[str, str]:
-    """The user's list if all have the same, else the meeting's free ports in the order of the tasks."""
+def host_name(host: Host) -> str:
+    """The name by which the slice's other hosts know this one. Empty if it has none."""
+    names = dict(enumerate(host.env.get("TPU_WORKER_HOSTNAMES", "").split(",")))
+    worker = host.env.get("TPU_WORKER_ID", "").strip()
+    listed = next((name.strip() for index, name in names.items() if str(index) == worker), "")
+    return listed if len(names) > 1 and listed and ":" not in listed else (host.read(_HOSTNAME) or "").strip()
+
+
+def bracketed_address(peer: Peer) -> str:
+    return f"[{peer.address}]" if ":" in peer.address else peer.address
+
+
+def address_without_colons(peer: Peer) -> str:
+    """torch-tpu splits an entry at every colon, so a host that has an IPv6 address goes by its name."""
+    if name := peer.shared["host"] if ":" in peer.address else peer.address:
+        return str(name)
+    raise PlacementError(
+        f"Rank {peer.ranks.rank} has the IPv6 address {peer.address}, which torch-tpu cannot parse, and no host name. "
+        "Set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID on every host, or give MASTER_ADDR an IPv4 address."
+    )
+
+
+def agree_on_addresses(
+    peers: Sequence[Peer], shape_variable: str, addresses_variable: str, host_of: Callable[[Peer], str]
+) -> dict[str, str]:
+    """The variable to set: each rank's host and free port, in task order. Nothing if the user gave a list."""
     first = peers[0].shared
     for peer in peers:
         for name in (shape_variable, addresses_variable):
@@ -69,8 +95,4 @@ def agree_on_addresses(peers: Sequence[Peer], shape_variable: str, addresses_var
         return {}
     one_host = len({peer.address for peer in peers}) == 1
     ordered = (by_task[task] for task in range(len(peers)))
-    return {addresses_variable: ",".join(f"{'localhost' if one_host else _host(p)}:{p.port}" for p in ordered)}
-
-
-def _host(peer: Peer) -> str:
-    return f"[{peer.address}]" if ":" in peer.address else peer.address
+    return {addresses_variable: ",".join(f"{'localhost' if one_host else host_of(p)}:{p.port}" for p in ordered)}

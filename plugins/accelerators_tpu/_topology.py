@@ -1,4 +1,4 @@
-"""The mesh that a job's processes form. The runtime waits for ever for one that the chips cannot make."""
+"""The topology that a job's processes form. The runtime hangs if the chips are not wired for it."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ def shape_on_one_host(generation: Generation, ranks: int, chips: int) -> Shape:
     if ranks not in counts:
         choices = " or ".join(filter(None, (", ".join(map(str, counts[:-1])), str(counts[-1]))))
         raise PlacementError(
-            f"{ranks} processes cannot form a mesh on the {chips} TPU {generation.name} devices that are visible on "
-            f"this host. Start {choices}."
+            f"{ranks} processes cannot form a topology on the {chips} TPU {generation.name} devices that are visible "
+            f"on this host. Start {choices}."
         )
     return generation.shapes[ranks]
 
 
 def shape_of_slice(env: Mapping[str, str], generation: Generation, ranks: Ranks, chips_per_host: int) -> Shape | None:
-    """The mesh of a job on several hosts, which must fill its slice; None if no variable describes the slice."""
+    """The topology of a job on several hosts, which must fill its slice; None if no variable describes the slice."""
     cores = (generation.entries_per_chip,) if generation.entries_per_chip > 1 else ()
     slices = {source: (*shape, *cores) for source, shape in _described_slices(env)}
     for shape in slices.values():
