@@ -6,7 +6,6 @@ Importing this package imports neither torch nor any vendor's code.
 from typing import TYPE_CHECKING
 
 from accelerators._interfaces.launcher import Launcher
-from accelerators._interfaces.preset import Preset
 from accelerators._plugins import register
 from accelerators.base import BaseDevice
 from accelerators.dtypes import DTypePolicy
@@ -80,6 +79,7 @@ __all__ = [
 __version__ = "0.2.0"
 
 if TYPE_CHECKING:
+    from accelerators._interfaces.preset import Preset
     from accelerators._ops.wrappers import unwrap
     from accelerators.checkpoint import load_checkpoint, save_checkpoint
     from accelerators.protocol._parallel import ParallelModule
@@ -87,6 +87,7 @@ if TYPE_CHECKING:
 else:
     _LAZY = {
         "ParallelModule": "protocol._parallel",
+        "Preset": "_interfaces.preset",
         "XLADevice": "xla",
         "load_checkpoint": "checkpoint",
         "save_checkpoint": "checkpoint",

@@ -5,9 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 
-from benchmarks import checkpoint, cold_start, hot_paths, meeting, start_up
+from benchmarks import checkpoint, cold_start, hot_paths, rendezvous, start_up
 
-_ALL = {module.__name__.rpartition(".")[2]: module for module in (cold_start, hot_paths, start_up, meeting, checkpoint)}
+_ALL = {
+    module.__name__.rpartition(".")[2]: module for module in (cold_start, hot_paths, start_up, rendezvous, checkpoint)
+}
 
 
 def main() -> int:

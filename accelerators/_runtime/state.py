@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from accelerators.protocol import Device, Group
 
 
-@dataclass
 class _State:
-    device: Device | None = None
-    group: Group | None = None
-    group_is_open: Callable[[], bool] = lambda: False
+    def __init__(self) -> None:
+        self.device: Device | None = None
+        self.group: Group | None = None
+        self.group_is_open: Callable[[], bool] = lambda: False
 
 
 _state = _State()

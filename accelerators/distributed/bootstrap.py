@@ -1,4 +1,4 @@
-"""The agenda of the meeting: arrive, take a device, activate it, start the backend."""
+"""Starting a job, in four rounds of the rendezvous: arrive, take a device, activate it, start the backend."""
 
 from __future__ import annotations
 
@@ -14,86 +14,86 @@ from accelerators._interfaces.driver import Driver
 from accelerators._runtime.activation import Activation
 from accelerators._runtime.state import default_group_exists
 from accelerators._utils import network
-from accelerators.distributed.group import Group
-from accelerators.distributed.rendezvous.rounds import Meeting
-from accelerators.distributed.rendezvous.store import open_venue, venue_of_default_group
-from accelerators.distributed.rendezvous.validation import judge_arrivals, judge_placements
-from accelerators.distributed.transport.channels import Links
+from accelerators.distributed.group import TorchGroup
+from accelerators.distributed.job import Job
+from accelerators.distributed.rendezvous.rounds import Rendezvous
+from accelerators.distributed.rendezvous.store import connect_store, store_of_default_group
+from accelerators.distributed.rendezvous.validation import validate_arrivals, validate_placements
 from accelerators.errors import AcceleratorError, DeviceUnavailableError, RendezvousError
 from accelerators.host import _environ
 from accelerators.launchers._detect import get_job_id
 from accelerators.protocol import Placement, Ranks
 
 
-def form_group(
+def create_default_group(
     device: Driver,
     activation: Activation,
     ranks: Ranks,
     ranks_given: bool,
-    setback: AcceleratorError | None,
+    deferred_error: AcceleratorError | None,
     timeout: timedelta,
     join_timeout: timedelta,
-) -> Group:
+) -> TorchGroup:
     if not dist.is_available():
         raise RendezvousError("This torch was built without torch.distributed. Install a build that has it.")
     adopted, seconds = default_group_exists(), join_timeout.total_seconds()
     if adopted:
         ranks = _ranks_to_adopt(device, ranks, ranks_given)
-        meeting = Meeting(venue_of_default_group(ranks), ranks.rank, ranks.world_size, None, seconds)
+        rendezvous = Rendezvous(store_of_default_group(ranks), ranks.rank, ranks.world_size, None, seconds)
     else:
         job = None if ranks_given else get_job_id(device.host)
-        meeting = Meeting(open_venue(ranks, seconds), ranks.rank, ranks.world_size, job, seconds)
+        rendezvous = Rendezvous(connect_store(ranks, seconds), ranks.rank, ranks.world_size, job, seconds)
 
-    ranks, placement, agreed = meet(meeting, device, activation, ranks)
-    with meeting.reporting("activate"):
-        if setback:
-            raise setback
+    ranks, placement, agreed = place_ranks(rendezvous, device, activation, ranks)
+    with rendezvous.reporting("activate"):
+        if deferred_error:
+            raise deferred_error
         activation.start(ranks, placement, agreed)
-    meeting.round("activate")
+    rendezvous.round("activate")
     try:
-        with meeting.reporting(f"start {device.distributed_backend}"):
+        with rendezvous.reporting(f"start {device.distributed_backend}"):
             if not adopted:
-                _start_backend(meeting, device, activation, ranks, timeout)
+                _start_backend(rendezvous, device, activation, ranks, timeout)
             device.activate()
-        meeting.round(f"start {device.distributed_backend}")
+        rendezvous.round(f"start {device.distributed_backend}")
     except BaseException:
         if not adopted and default_group_exists():
             device.stop_backend(failed=True)
         raise
-    meeting.leave(tally="started")
+    rendezvous.leave(counter="started")
     if not adopted:
         # A backend may connect only at its first collective, which can be long in coming.
-        meeting.venue.store.set_timeout(timeout)
-    return Group(device, ranks, Links(device, meeting, timeout, adopted))
+        rendezvous.connection.store.set_timeout(timeout)
+    return TorchGroup.of_job(Job(device, ranks, rendezvous, timeout, adopted))
 
 
-def meet(
-    meeting: Meeting, device: Driver, activation: Activation, ranks: Ranks
+def place_ranks(
+    rendezvous: Rendezvous, device: Driver, activation: Activation, ranks: Ranks
 ) -> tuple[Ranks, Placement, dict[str, str]]:
     """The rounds before the runtime starts. Returns the completed ranks, the placement and the agreed variables."""
-    card = {
+    payload = {
         "device": f"{device.name} ({device.distributed_backend})",
         "machine": network.machine_id(),
-        "address": meeting.venue.address,
+        "address": rendezvous.connection.address,
     }
-    common, place = meeting.join(card, judge_arrivals)
-    with meeting.reporting("take a device"):
+    common, place = rendezvous.join(payload, validate_arrivals)
+    with rendezvous.reporting("take a device"):
         ranks = dataclasses.replace(
             ranks, **{name: value for name, value in place.items() if getattr(ranks, name) is None}
         )
-        address = _address_for_peers(meeting.venue.address, common["outside"])
+        address = _address_for_peers(rendezvous.connection.address, common["outside"])
         placement = activation.place(ranks)
         shared = json.loads(json.dumps(dict(device.share(ranks))))
         holder = network.reserve_port(address)
     with holder:
-        card |= {"address": address}
-        offer = {
+        payload |= {"address": address}
+        placed = {
             "ranks": vars(ranks),
             "unique_id": placement.unique_id,
             "port": holder.getsockname()[1],
             "shared": shared,
         }
-        agreed, _ = meeting.round("take a device", card | offer, partial(judge_placements, device.agree))
+        agreed, _ = rendezvous.round("take a device", payload | placed, partial(validate_placements, device.agree))
     return ranks, placement, agreed
 
 
@@ -107,13 +107,17 @@ def _address_for_peers(towards_store: str, outside: str | None) -> str:
     return address
 
 
-def _start_backend(meeting: Meeting, device: Driver, activation: Activation, ranks: Ranks, timeout: timedelta) -> None:
+def _start_backend(
+    rendezvous: Rendezvous, device: Driver, activation: Activation, ranks: Ranks, timeout: timedelta
+) -> None:
     backend = device.distributed_backend
     try:
         with activation.vendor_code(f"start {backend}"):
-            device.start_backend(dist.PrefixStore(f"{meeting.prefix}/backend", meeting.venue.store), ranks, timeout)
+            device.start_backend(
+                dist.PrefixStore(f"{rendezvous.prefix}/backend", rendezvous.connection.store), ranks, timeout
+            )
     except DeviceUnavailableError:
-        meeting.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
+        rendezvous.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
         raise
     if (size := dist.get_world_size()) != ranks.world_size:
         raise RendezvousError(

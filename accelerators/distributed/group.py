@@ -1,151 +1,238 @@
-"""`Group`: this rank's handle on the job."""
+"""`TorchGroup`: the `Group` over any of torch.distributed's process groups."""
 
 from __future__ import annotations
 
-import atexit
 import operator
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from accelerators._interfaces.driver import require_capability
 from accelerators._utils.messages import describe
+from accelerators.distributed import subgroups
 from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.all_gather import all_gather, attach_gradients
 from accelerators.distributed.collectives.all_reduce import all_reduce
 from accelerators.distributed.collectives.broadcast import broadcast
-from accelerators.distributed.collectives.flat_tree import Parcel
+from accelerators.distributed.collectives.flat_tree import FlatTree
 from accelerators.distributed.exact.reduce import plainly_added
-from accelerators.distributed.transport.channels import Links
-from accelerators.distributed.transport.communicator import WireError
-from accelerators.errors import CollectiveError
-from accelerators.protocol import Device, Ranks
-from accelerators.protocol import Group as _Group
+from accelerators.distributed.job import Job
+from accelerators.distributed.threads import ThreadGuard
+from accelerators.distributed.transport.channels import Channels
+from accelerators.distributed.transport.communicator import BackendError, Communicator, DeviceCommunicator
+from accelerators.errors import CollectiveError, UnsupportedError
+from accelerators.protocol import Group
 
 if TYPE_CHECKING:
-    from accelerators._interfaces.driver import Driver
+    import signal
+
+    from torch.distributed.device_mesh import DeviceMesh
 
 T = TypeVar("T")
 
 _OPS = ("sum", "mean", "min", "max")
 
 
-class Group(_Group):
-    """The ranks of a job, as `Device.init_process_group()` returns them. Leaving its `with` block closes it.
+class TorchGroup(Group):
+    """`Group` documents the methods. The job's lifetime is `Job`'s, and `name` sets this group's store keys apart."""
 
-    `data` is a tensor, a Python number or any nest of them. A result has its structure, types, dtypes and devices, is
-    detached, and is the same on every backend. Inputs are never changed.
-    """
-
-    rank: int
-    """The backend's rank, which on XLA may differ from the launcher's in `ranks`."""
-    world_size: int
-    ranks: Ranks
-    """The launcher's view, with every field that the meeting could fill in."""
-    backend: str
-    device: Device
-    process_group: dist.ProcessGroup
-    """torch.distributed's default group."""
-
-    def __init__(self, device: Driver, ranks: Ranks, links: Links) -> None:
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self.ranks, self.backend, self.device = ranks, device.distributed_backend, device
-        self.process_group = cast(dist.ProcessGroup, dist.group.WORLD)
-        self._stop_backend = device.stop_backend
-        self._links = links
-        self._torch_device = device.torch_device
-        self._plain_dtypes = plainly_added(device.dtypes) if device.device_type != "cpu" or links.owns_gloo else set()
-        self._pid = os.getpid()
+    def __init__(
+        self,
+        job: Job,
+        name: str,
+        process_group: dist.ProcessGroup,
+        connect_host: Callable[[], Communicator],
+        local_rank: int,
+        root: TorchGroup | None,
+    ) -> None:
+        self.ranks, self.backend, self.device = job.ranks, job.device.distributed_backend, job.device
+        self.process_group, self.local_rank = process_group, local_rank
+        self._job, self._name, self._root = job, name, root or self
+        self._channels = Channels(DeviceCommunicator(job.device, process_group), connect_host)
+        self.rank, self.world_size = self._channels.device.rank, self._channels.device.size
+        self._members = tuple(dist.get_process_group_ranks(process_group))
+        self._guard = ThreadGuard(job, name, self.world_size)
+        self._torch_device = job.device.torch_device
+        self._plain_dtypes = plainly_added(job.device.dtypes)
+        self._host_groups: dict[str, TorchGroup] = {}
+        self._mesh_groups: dict[str, dist.ProcessGroup] = {}
+        self._children = 0
         self._closed = False
-        self._failure: CollectiveError | None = None
-        atexit.register(self._close_at_exit)
+
+    @classmethod
+    def of_job(cls, job: Job) -> TorchGroup:
+        def connect() -> Communicator:
+            if not job.owns_gloo:
+                job.await_all_ranks()
+            return job.connect_hosts("job", range(job.world_size))
+
+        group = cls(job, "job", job.process_group, connect, job.ranks.local_rank or 0, None)
+        if job.owns_gloo:
+            # Every collective of a CPU job uses this channel, and only an open connection shows a rank's death at once.
+            with group._collective("init_process_group"):
+                _ = group._channels.host
+        return group
 
     def __repr__(self) -> str:
         return f"<Group rank {self.rank} of {self.world_size} on {self.device.name} ({self.backend})>"
-
-    def __enter__(self) -> Group:
-        return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._close(None if isinstance(error, SystemExit) and not error.code else error)
 
     def all_reduce(self, data: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
-        """Combine every rank's data, exactly for integers.
-
-        The mean of integers is a float (float32 for a tensor), and the sum of bools is an int64 count.
-        """
         if op == "sum" and isinstance(data, torch.Tensor) and self._adds_plainly(data) and not _debugging():
             return cast(T, self._plain_sum(data))
         name = op.strip().lower() if isinstance(op, str) else op
         if name not in _OPS:
             raise CollectiveError(f"all_reduce has no op {op!r}. Use one of {', '.join(map(repr, _OPS))}.")
-        parcel = Parcel(data)
-        with self._collective("all_reduce", f"op={name!r}", parcel):
-            return cast(T, all_reduce(self._links, self.device, parcel, name))
+        tree = FlatTree(data)
+        with self._collective("all_reduce", f"op={name!r}", tree):
+            return cast(T, all_reduce(self._channels, self.device, tree, name))
 
     def all_gather(self, data: T, *, uneven: bool = False, grad: bool = False) -> T:
-        """Join every rank's data on dimension 0, in rank order. Scalars become 1-d tensors.
-
-        With `uneven`, that dimension may differ between ranks. With `grad`, gradients flow back to each rank's input.
-        """
-        parcel = Parcel(data, rows_may_differ=uneven)
-        with self._collective("all_gather", f"uneven={uneven}", parcel):
-            results, shapes = all_gather(self._links, self.device.torch_device, parcel, uneven)
+        tree = FlatTree(data, rows_may_differ=uneven)
+        with self._collective("all_gather", f"uneven={uneven}", tree):
+            results, shapes = all_gather(self._channels, self.device, tree, uneven)
         if grad:
-            results |= attach_gradients(parcel, results, shapes, self.rank, self.all_reduce)
-        return cast(T, parcel.rebuild(results))
+            results |= attach_gradients(tree, results, shapes, self.rank, self.all_reduce)
+        return cast(T, tree.rebuild(results))
 
     def broadcast(self, data: T, src: int = 0) -> T:
-        """The data of rank `src`. Every rank passes the same keys, shapes and dtypes."""
-        src, parcel = self._checked_source(src), Parcel(data)
-        with self._collective("broadcast", f"src={src}", parcel):
-            return cast(T, broadcast(self._links, self.device.torch_device, parcel, src))
+        src, tree = self._checked_source(src), FlatTree(data)
+        with self._collective("broadcast", f"src={src}", tree):
+            return cast(T, broadcast(self._channels, self._torch_device, tree, src))
 
     def broadcast_object(self, obj: T, src: int = 0) -> T:
-        """A copy of rank `src`'s picklable object."""
         src = self._checked_source(src)
         with self._collective("broadcast_object", f"src={src}"):
-            return cast(T, objects.broadcast(self._links.host_wire, obj, src, self.device.torch_device))
+            return cast(T, objects.broadcast(self._channels.host, obj, src, self._torch_device))
 
     def all_gather_object(self, obj: T) -> list[T]:
-        """A copy of every rank's picklable object, in rank order."""
         with self._collective("all_gather_object"):
-            return objects.gather(self._links.host_wire, obj, self.device.torch_device)
+            return objects.gather(self._channels.host, obj, self._torch_device)
 
     def barrier(self) -> None:
-        """Wait until every rank has called this. It waits for hosts; `Device.synchronize()` waits for the device."""
         with self._collective("barrier"):
-            objects.barrier(self._links.host_wire)
+            objects.barrier(self._channels.host)
 
     @contextmanager
     def main_first(self, *, local: bool = False) -> Iterator[None]:
-        """Run the block on rank 0, or with `local` on each host's first rank, and only then on the others.
-
-        If it raises on any rank, it raises on all.
-        """
-        is_main = (self.ranks.local_rank if local else self.rank) == 0
-        if not is_main:
+        goes_first = (self.local_rank if local else self.rank) == 0
+        if not goes_first:
             self._await_block()
         try:
             yield
         except BaseException as error:
-            if self._failure is None and self._is_live():
+            if self._job.failure is None and self.is_open():
                 self._first_failure(describe(error))
             raise
-        if is_main:
+        if goes_first:
             self._await_block()
         self._await_block()
 
-    split = mesh = stop_signal = None
+    def split(self, color: int) -> TorchGroup:
+        everyone = self._exchange_requests("split", (subgroups.as_color(color), self.ranks.node_rank))
+        siblings = subgroups.split_ranks([(members, color) for members, (color, _) in everyone])
+        self._check_wiring([siblings])
+        members = next(each for each in siblings if self._job.rank in each)
+        name = f"{self._root._child_name()}/{members[0]}"
+        with self._root._collective("split"):
+            host = self._job.connect_hosts(name, members)
+            process_group = self._job.new_group(siblings)
+        neighbours = [rank for rank in members if everyone[rank][1][1] == self.ranks.node_rank]
+        return TorchGroup(self._job, name, process_group, lambda: host, neighbours.index(self._job.rank), self._root)
+
+    def mesh(self, **sizes: int) -> DeviceMesh:
+        from torch.distributed.device_mesh import DeviceMesh
+
+        shape, axes = subgroups.mesh_axes(self._exchange_requests("mesh", sizes))
+        self._check_wiring(axes)
+        with self._root._collective("mesh"), torch.device("cpu"):
+            # Each process group costs device memory, so meshes share theirs.
+            known = self._root._mesh_groups
+            for siblings in axes:
+                if repr(siblings) not in known:
+                    known[repr(siblings)] = self._job.new_group(siblings) if siblings[1:] else self._job.process_group
+            groups, grid = [known[repr(siblings)] for siblings in axes], torch.tensor(self._members).view(shape)
+            return DeviceMesh.from_group(groups, self.device.device_type, grid, mesh_dim_names=tuple(sizes))
+
+    def stop_signal(self, *signals: signal.Signals) -> Callable[[], bool]:
+        from accelerators.distributed.stop import stop_signal
+
+        listener = stop_signal(self._new_host_channel("stop_signal")[1], signals)
+        self.on_close(listener.close)
+
+        def stop() -> bool:
+            try:
+                return listener()
+            except BackendError as error:
+                raise self._job.fail("stop_signal", self._members, error) from error.__cause__
+
+        return stop
 
     def close(self) -> None:
-        """Destroy the default group, unless someone else started it. Closing twice does nothing."""
         self._close(None)
+
+    # For the rest of the library.
+
+    def is_open(self) -> bool:
+        return not self._closed and self._job.is_open()
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Call this just before the job closes, while every group still works."""
+        self._job.on_close(callback)
+
+    def host_group(self, purpose: str, timeout: timedelta | None = None) -> TorchGroup:
+        """These ranks on a host channel of their own, for work in the background. It must carry no device tensors.
+
+        The first call for each purpose is a collective of this group, and sets the timeout.
+        """
+        if purpose not in self._host_groups:
+            name, host = self._new_host_channel(purpose, timeout)
+            group = TorchGroup(self._job, name, self.process_group, lambda: host, self.local_rank, self._root)
+            group._guard.take_turns()
+            self._host_groups[purpose] = group
+        return self._host_groups[purpose]
+
+    def _new_host_channel(self, purpose: str, timeout: timedelta | None = None) -> tuple[str, Communicator]:
+        name = f"{self._child_name()}/{purpose}"
+        with self._collective(purpose):
+            # Connecting waits on the store, which would not notice that a rank has failed.
+            objects.barrier(self._channels.host)
+            return name, self._job.connect_hosts(name, self._members, timeout)
+
+    def _child_name(self) -> str:
+        self._children += 1
+        return f"{self._name}/{self._children}"
+
+    def _exchange_requests(self, capability: str, request: T) -> list[tuple[subgroups.Members, T]]:
+        """Every rank's group and request. torch makes a process group only with all ranks of the job."""
+        self._job.require_usable(capability, self._closed)
+        if self._job.world_size > 1:
+            require_capability(self._job.device, capability)
+        # A group is named by its first rank, so that the traffic does not grow with its size.
+        everyone = self._root.all_gather_object((self._members[0], request))
+        parents = subgroups.split_ranks([((), first) for first, _ in everyone])
+        members = {parent[0]: tuple(parent) for parent in parents}
+        return [(members[first], each) for first, each in everyone]
+
+    def _check_wiring(self, partitions: Sequence[Sequence[Sequence[int]]]) -> None:
+        """Hosts can differ, so one rank's refusal is raised on all."""
+        refusal = None
+        try:
+            for siblings in partitions:
+                if len(siblings) > 1:
+                    self._job.device.check_groups(siblings, self.ranks)
+        except UnsupportedError as error:
+            refusal = str(error)
+        if refused := self._root._first_failure(refusal):
+            raise UnsupportedError(refused[1])
 
     def _adds_plainly(self, tensor: torch.Tensor) -> bool:
         dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
@@ -153,12 +240,13 @@ class Group(_Group):
 
     def _plain_sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The commonest collective, without the packing that it does not need."""
-        self._require_usable("all_reduce")
+        self._job.require_usable("all_reduce", self._closed)
         flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
-        try:
-            self._links.device_wire.reduce(flat, "sum")
-        except WireError as error:
-            raise self._failed("all_reduce", error) from error.__cause__
+        with self._guard:
+            try:
+                (self._channels.host if flat.is_cpu else self._channels.device).reduce(flat, "sum")
+            except BackendError as error:
+                raise self._job.fail("all_reduce", self._members, error) from error.__cause__
         return flat if tensor.dim() == 1 else flat.view(tensor.shape)
 
     def _await_block(self) -> None:
@@ -167,7 +255,7 @@ class Group(_Group):
 
     def _first_failure(self, failure: str | None) -> tuple[int, str] | None:
         with self._collective("Waiting for the other ranks"):
-            return objects.first_failure(self._links.host_wire, failure)
+            return objects.first_failure(self._channels.host, failure)
 
     def _checked_source(self, src: Any) -> int:
         if not hasattr(src, "__index__") or not 0 <= src < self.world_size:
@@ -175,50 +263,30 @@ class Group(_Group):
         return operator.index(src)
 
     @contextmanager
-    def _collective(self, name: str, options: str = "", parcel: Parcel | None = None) -> Iterator[None]:
-        self._require_usable(name)
-        try:
-            with ExitStack() as stack:
-                if torch.is_inference_mode_enabled():
-                    # In torch 2.5, gloo's threads cannot write to a buffer that was made in this mode.
-                    stack.enter_context(torch.inference_mode(False))
-                stack.enter_context(torch.no_grad())
-                for kind in {"cpu", self.device.device_type}:
-                    # Autocast would change, or refuse, the dtypes that packing joins.
-                    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                        stack.enter_context(torch.autocast(kind, enabled=False))
+    def _collective(self, name: str, options: str = "", tree: FlatTree | None = None) -> Iterator[None]:
+        self._job.require_usable(name, self._closed)
+        with self._guard, ExitStack() as stack:
+            if torch.is_inference_mode_enabled():
+                # In torch 2.5, gloo's threads cannot write to a buffer that was made in this mode.
+                stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.no_grad())
+            for kind in {"cpu", self._torch_device.type}:
+                # Autocast would change, or refuse, the dtypes that packing joins.
+                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            try:
                 if _debugging():
-                    (parcel or Parcel(None)).compare(self._links.host_wire, f"{name}({options})")
+                    (tree or FlatTree(None)).compare(self._channels.host, f"{name}({options})")
                 yield
-        except WireError as error:
-            raise self._failed(name, error) from error.__cause__
-
-    def _require_usable(self, name: str) -> None:
-        if not self._is_live():
-            state = "closed" if os.getpid() == self._pid else "its parent process's"
-            raise CollectiveError(f"{name} was called on a group that is {state}. Call init_process_group() again.")
-        if self._failure:
-            raise CollectiveError(f"{name} was called on a group that has failed. {self._failure}")
-
-    def _failed(self, name: str, error: WireError) -> CollectiveError:
-        self._failure = self._links.explain(name, error)
-        return self._failure
-
-    def _is_live(self) -> bool:
-        return not self._closed and os.getpid() == self._pid and dist.group.WORLD is self.process_group
+            except BackendError as error:
+                raise self._job.fail(name, self._members, error) from error.__cause__
 
     def _close(self, error: BaseException | None) -> None:
-        was_live, self._closed = self._is_live(), True
-        atexit.unregister(self._close_at_exit)
-        if was_live:
-            if error is not None and self._failure is None:
-                self._links.abandon(f"left the group with {describe(error)}")
-            if not self._links.adopted:
-                self._stop_backend(failed=error is not None or self._failure is not None)
-            self._links.release()
-
-    def _close_at_exit(self) -> None:
-        self._close(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        if self._root is self:
+            self._job.close(error)
+        elif not self._closed:
+            self._channels.release()
+        self._closed = True
 
 
 def _debugging() -> bool:

@@ -37,11 +37,11 @@ def init_process_group(
             device.activate()
             return group
         ranks = given or get_ranks(host=device.host)
-        setback = _import_torch(activation, ranks)
-        from accelerators.distributed.bootstrap import form_group
+        deferred_error = _import_torch(activation, ranks)
+        from accelerators.distributed.bootstrap import create_default_group
 
-        created = form_group(device, activation, ranks, given is not None, setback, *limits)
-        state.set_group(created, created._is_live)
+        created = create_default_group(device, activation, ranks, given is not None, deferred_error, *limits)
+        state.set_group(created, created.is_open)
         return created
 
 
@@ -62,7 +62,7 @@ def _check_same(group: Group, device: Driver, given: Ranks | None) -> None:
 
 
 def _import_torch(activation: Activation, ranks: Ranks) -> AcceleratorError | None:
-    """Returns a failure that the other ranks can be told of; raises one that leaves no torch to tell them with."""
+    """Return an error for the rendezvous to report to the other ranks, or raise it if torch itself cannot load."""
     try:
         activation.import_torch(ranks)
     except AcceleratorError as error:

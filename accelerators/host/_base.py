@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import os
-import pkgutil
 import stat
 import sys
 from abc import ABC, abstractmethod
@@ -12,10 +11,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from importlib import metadata
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from accelerators.host import _environ, _snapshot
+from accelerators.host import _environ
 from accelerators.host._torch_version import read_version_file
+
+# The methods import this when they need it, since most processes replay nothing and it adds to their start.
+if TYPE_CHECKING:
+    from accelerators.host._snapshot import Snapshot
 
 _LONGEST_READ = 2**22
 
@@ -30,6 +33,8 @@ class Host(ABC):
     def current() -> Host:
         """This machine, read on demand; under `ACCELERATORS_SIMULATE`, that preset's."""
         if preset := os.environ.get("ACCELERATORS_SIMULATE", "").strip():
+            import pkgutil
+
             # By name, because the simulator is built on everything else. This is the core's only way into it.
             simulated: Host = pkgutil.resolve_name("accelerators.simulation._engine:simulated_host")(preset)
             return simulated
@@ -38,12 +43,16 @@ class Host(ABC):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Host:
         """Replay a snapshot file, such as `accelerators doctor --capture` writes."""
+        from accelerators.host import _snapshot
+
         with _snapshot.replaying(os.fspath(path)):
             return ReplayedHost(_snapshot.parse(_snapshot.read_json(path)))
 
     @staticmethod
     def from_snapshot(snapshot: Mapping[str, Any]) -> Host:
         """Replay a snapshot that is already parsed."""
+        from accelerators.host import _snapshot
+
         with _snapshot.replaying("the snapshot"):
             return ReplayedHost(_snapshot.parse(snapshot))
 
@@ -166,7 +175,7 @@ class LiveHost(Host):
 class ReplayedHost(Host):
     _replayed = True
 
-    def __init__(self, snapshot: _snapshot.Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._simulated_device = snapshot.simulated_device
 
@@ -191,7 +200,7 @@ class ReplayedHost(Host):
         return MappingProxyType(self._snapshot.torch_build)
 
     def package_version(self, name: str) -> str | None:
-        return self._snapshot.packages.get(_snapshot.normalise_package(name))
+        return self._snapshot.package_version(name)
 
     def read(self, path: str) -> str | None:
         return self._snapshot.files.read(path)

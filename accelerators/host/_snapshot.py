@@ -27,8 +27,11 @@ class Snapshot(NamedTuple):
     files: FileTree
     simulated_device: str | None
 
+    def package_version(self, name: str) -> str | None:
+        return self.packages.get(_normalise_package(name))
 
-def normalise_package(name: str) -> str:
+
+def _normalise_package(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -82,7 +85,7 @@ def parse(snapshot: object) -> Snapshot:
         machine=_field(snapshot, "machine", str, "x86_64"),
         env=env,
         initial_env=env if snapshot.get("initial_env") is None else _table(snapshot, "initial_env"),
-        packages={normalise_package(name): version for name, version in _table(snapshot, "packages").items()},
+        packages={_normalise_package(name): version for name, version in _table(snapshot, "packages").items()},
         torch_build=_table(snapshot, "torch_build"),
         files=FileTree(files, links, denied),
         simulated_device=_field(snapshot, "simulated", str, None),

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-import os
 import threading
+import time
 from collections import namedtuple
 from unittest import mock
 
@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from accelerators import ArgumentError, CollectiveError, DTypeError, get_device
-from support.forks import results_of_ranks
+from accelerators.distributed.transport.communicator import Communicator
+from support.ranks import PRESETS, on_ranks, results_of_ranks
 
 Pair = namedtuple("Pair", "left right")
 
@@ -23,12 +24,12 @@ class Metrics:
     count: int
 
 
-def in_group(name):
-    with get_device().init_process_group(timeout=60) as group:
-        globals()[name](group)
+def spy_on_reductions():
+    return mock.patch.object(Communicator, "reduce", autospec=True, side_effect=Communicator.reduce)
 
 
-def nests_keep_their_types(group):
+@on_ranks(quick="cpu")
+def test_containers_keep_their_types(group):
     data = {"pair": Pair(1, [torch.tensor(2.0), None]), "record": Metrics(torch.ones(2), 3)}
     total = group.all_reduce(data)
     assert total["pair"] == Pair(2, [torch.tensor(4.0), None]) and type(total["pair"]) is Pair
@@ -36,14 +37,16 @@ def nests_keep_their_types(group):
     assert group.all_reduce({}) == {} and group.all_gather([]) == []
 
 
-def keys_match_by_name(group):
+@on_ranks(quick="cpu")
+def test_keys_match_by_name(group):
     data = {"a": torch.tensor(1), "b": torch.tensor(10), "c": 100}
     data = dict(reversed(data.items())) if group.rank else data
     total = group.all_reduce(data)
     assert total == {"a": 2, "b": 20, "c": 200} and list(total) == list(data)
 
 
-def different_keys_are_never_mixed(group):
+@on_ranks(quick="cpu")
+def test_different_keys_are_never_mixed(group):
     for value in (1.0, torch.tensor(1.0), torch.tensor(1, dtype=torch.int16)):
         for call in (group.all_reduce, group.all_gather, group.broadcast, lambda data: group.all_reduce(data, "max")):
             with pytest.raises(CollectiveError, match=r'data\["loss"\] is .* on rank 0 but missing on rank 1'):
@@ -51,37 +54,42 @@ def different_keys_are_never_mixed(group):
     assert group.all_reduce(1) == 2
 
 
-def a_key_too_many_is_noticed(group):
+@on_ranks(quick="cpu")
+def test_a_key_too_many_is_noticed(group):
     with pytest.raises(CollectiveError, match="extra"):
         group.all_reduce({"loss": torch.tensor(1.0)} | ({"extra": torch.tensor(1.0)} if group.rank else {}))
 
 
-def debugging_names_the_difference(group):
-    os.environ["ACCELERATORS_DEBUG"] = "1"
+@on_ranks(quick="cpu")
+def test_debugging_names_the_difference(group, monkeypatch):
+    monkeypatch.setenv("ACCELERATORS_DEBUG", "1")
     with pytest.raises(CollectiveError, match=r"float32 of shape \[1\] on cpu on rank 0 but float32 of shape \[2\]"):
         group.all_reduce(torch.ones(group.rank + 1))
     with pytest.raises(CollectiveError, match=r"barrier\(\) on rank 0 but all_reduce\(op='sum'\) on rank 1"):
         group.all_reduce(1) if group.rank else group.barrier()
 
 
-def a_nest_costs_one_collective_per_dtype(group):
+@on_ranks(quick="cpu")
+def test_a_container_costs_one_collective_per_dtype(group):
     metrics = {
         f"{dtype} {index}": torch.ones(index, dtype=dtype)
         for index in range(20)
         for dtype in (torch.float32, torch.int64)
     }
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+    with spy_on_reductions() as spy:
         group.all_reduce(metrics)
-    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.float32, torch.int64]
+    assert [call.args[1].dtype for call in spy.call_args_list] == [torch.float32, torch.int64]
 
 
-def nothing_is_added_where_the_backend_is_right(group):
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+@on_ranks(quick="cpu")
+def test_nothing_is_added_where_the_backend_is_right(group):
+    with spy_on_reductions() as spy:
         group.all_reduce(torch.ones(7, dtype=torch.int64))
-    assert [(call.args[0].dtype, call.args[0].numel()) for call in spy.call_args_list] == [(torch.int64, 7)]
+    assert [(call.args[1].dtype, call.args[1].numel()) for call in spy.call_args_list] == [(torch.int64, 7)]
 
 
-def results_are_detached_copies(group):
+@on_ranks(quick="cpu")
+def test_results_are_detached_copies(group):
     weight = torch.ones(2, requires_grad=True)
     for call in (group.all_reduce, group.all_gather, group.broadcast):
         result = call(weight)
@@ -90,20 +98,23 @@ def results_are_detached_copies(group):
     assert weight.tolist() == [1, 1]
 
 
-def gradients_flow_through_an_uneven_gather(group):
+@on_ranks(quick="cpu")
+def test_gradients_flow_through_an_uneven_gather(group):
     own = torch.ones(group.rank + 1, requires_grad=True)
     gathered = group.all_gather({"rows": own, "ids": torch.arange(1)}, uneven=True, grad=True)
     (gathered["rows"] * torch.tensor([1.0, 2.0, 3.0])).sum().backward()
     assert own.grad.tolist() == ([4, 6] if group.rank else [2])
 
 
-def numbers_of_mixed_kinds_meet(group):
+@on_ranks(quick="cpu")
+def test_numbers_of_mixed_kinds_combine(group):
     assert repr(group.all_reduce([0.5 if group.rank else 1, True, 1e-300])) == "[1.5, 2, 2e-300]"
     assert group.all_reduce(group.rank == 1, "max") is True
     assert math.isnan(group.all_reduce(math.nan if group.rank else 1.0, "min"))
 
 
-def rare_dtypes_work(group):
+@on_ranks(quick="cpu")
+def test_rare_dtypes_work(group):
     assert group.all_reduce(torch.tensor([1 + 2j])).tolist() == [2 + 4j]
     assert group.all_reduce(torch.tensor([2**32 - 1], dtype=torch.uint32)).tolist() == [2**32 - 2]
     assert group.all_reduce(torch.tensor([2**63 + 1 if group.rank else 5], dtype=torch.uint64), "max").tolist() == [
@@ -113,14 +124,16 @@ def rare_dtypes_work(group):
     assert group.all_reduce(torch.tensor([60000.0], dtype=torch.float16), "mean").tolist() == [60000]
 
 
-def autocast_and_inference_mode_change_nothing(group):
+@on_ranks(quick="cpu")
+def test_autocast_and_inference_mode_change_nothing(group):
     data = [torch.tensor([1.001]), torch.ones(1, dtype=torch.float16)]
     with group.device.autocast(), torch.inference_mode():
         assert [each.dtype for each in group.all_gather(data)] == [torch.float32, torch.float16]
         assert group.all_reduce(data)[0] == group.all_reduce(data[0] * 1) == group.broadcast(data[0] * 2)
 
 
-def bad_arguments_are_named(group):
+@on_ranks(quick="cpu")
+def test_bad_arguments_are_named(group):
     holder = []
     holder.append(holder)
     refusals = [
@@ -140,7 +153,8 @@ def bad_arguments_are_named(group):
     assert group.all_reduce(1, " SUM ") == 2
 
 
-def a_closed_group_refuses(group):
+def use_a_closed_group():
+    group = get_device().init_process_group()
     group.close()
     group.close()
     assert not dist.is_initialized()
@@ -148,24 +162,45 @@ def a_closed_group_refuses(group):
         group.barrier()
 
 
-@pytest.mark.parametrize(
-    "contract",
-    [
-        nests_keep_their_types,
-        keys_match_by_name,
-        different_keys_are_never_mixed,
-        a_key_too_many_is_noticed,
-        debugging_names_the_difference,
-        a_nest_costs_one_collective_per_dtype,
-        nothing_is_added_where_the_backend_is_right,
-        results_are_detached_copies,
-        gradients_flow_through_an_uneven_gather,
-        numbers_of_mixed_kinds_meet,
-        rare_dtypes_work,
-        autocast_and_inference_mode_change_nothing,
-        bad_arguments_are_named,
-        a_closed_group_refuses,
-    ],
-)
-def test_on_two_ranks(contract):
-    results_of_ranks(in_group, 2, contract.__name__)
+def test_a_closed_group_refuses():
+    results_of_ranks(use_a_closed_group, 2)
+
+
+@on_ranks("trn1-xla", quick="cpu", full=PRESETS)
+def test_two_tensors_of_one_dtype_are_gathered_apart(device, group):
+    own = torch.tensor([1.0, 2.0]) + 10 * group.rank, torch.tensor([3.0, 4.0, 5.0]) + 10 * group.rank
+    for dtype in (torch.float32, torch.int32, torch.uint8):
+        gathered = group.all_gather(device.to([each.to(dtype) for each in own]))
+        device.mark_step()
+        assert [each.tolist()[: 2 * len(part)] for each, part in zip(gathered, own, strict=True)] == [
+            [1, 2, 11, 12],
+            [3, 4, 5, 13, 14, 15],
+        ]
+
+
+@on_ranks("gaudi3-eager", quick="cpu")
+def test_a_barrier_under_meta_waits(group, tmp_path):
+    if group.rank == 1:
+        time.sleep(0.3)
+        (tmp_path / "late").touch()
+    with torch.device("meta"):
+        group.barrier()
+    assert (tmp_path / "late").exists()
+
+
+@on_ranks("cpu", "gaudi3-eager")
+def test_a_dtensor_counts_as_its_whole_value(device, group):
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    mesh, own = group.mesh(ranks=-1), device.to(torch.tensor([group.rank + 1.0]))
+    data = {"sharded": DTensor.from_local(own, mesh, [Shard(0)]), "partial": DTensor.from_local(own, mesh, [Partial()])}
+    means = group.all_reduce(dict(reversed(data.items())) if group.rank else data, "mean")
+    assert {key: (type(mean), mean.tolist()) for key, mean in means.items()} == {
+        "sharded": (torch.Tensor, [1, 2]),
+        "partial": (torch.Tensor, [3]),
+    }
+    assert group.all_reduce(data["partial"]).tolist() == [6]
+    assert group.all_gather(data["sharded"]).tolist() == [1, 2, 1, 2]
+    assert group.broadcast(data["sharded"], src=1).tolist() == [1, 2]
+    with pytest.raises(CollectiveError, match=r"call its full_tensor\(\)"):
+        group.all_gather_object(data)

@@ -1,44 +1,54 @@
 import random
-from pathlib import Path
 
 import pytest
 import torch
 
 from accelerators import DTypePolicy
 from accelerators.distributed.exact import reduce
-from support.processes import run_python, run_ranks
+from support.exactness import run_round
+from support.processes import run_python
+from support.ranks import EAGER_PRESETS, PRESETS, on_ranks
 
-SCRIPT = Path(__file__).with_name("exactness.py")
 FLOAT32_ONLY = DTypePolicy(reducible=frozenset({"float32"}))
 INT32_AT_MOST = DTypePolicy(reducible=frozenset({"float32", "int32"}))
 
 
-def preset(name, world_size, rounds):
-    return pytest.param(name, world_size, rounds, marks=pytest.mark.xla if "xla" in name else pytest.mark.presets)
+pytestmark = pytest.mark.filterwarnings("ignore:.*loses precision")
 
 
-@pytest.mark.parametrize(
-    ("machine", "world_size", "rounds"),
-    [
-        ("", 2, 15),
-        ("", 3, 15),
-        preset("gaudi2-lazy", 2, 5),
-        preset("gaudi2-lazy", 3, 3),
-        preset("gaudi3-eager", 2, 3),
-        preset("trn2-native", 2, 5),
-        preset("tpu-v6e-native", 4, 2),
-        preset("trn1-xla", 2, 1),
-        preset("trn1-xla", 3, 1),
-        preset("tpu-v4-xla", 2, 1),
-    ],
-)
-def test_collectives_match_exact_arithmetic(machine, world_size, rounds):
-    finished = run_ranks(SCRIPT, world_size, rounds, env={"ACCELERATORS_SIMULATE": machine})
-    assert not any(rank.returncode for rank in finished), "\n".join(rank.stderr[-3000:] for rank in finished)
+def run_rounds(group, preset, first=0):
+    # Each round on XLA compiles some hundred graphs.
+    for seed in range(first, first + (1 if "xla" in preset else 15 if preset == "cpu" else 3)):
+        run_round(group, random.Random(f"{group.world_size} {seed}"))
+
+
+@on_ranks(*EAGER_PRESETS, "trn1-xla", quick="cpu", full=PRESETS)
+def test_collectives_match_exact_arithmetic(group, preset):
+    run_rounds(group, preset)
+
+
+@on_ranks("cpu", "gaudi2-lazy", full=["trn1-xla"], world_size=3)
+def test_on_three_ranks(group, preset):
+    run_rounds(group, preset)
+
+
+@on_ranks("cpu", "gaudi2-lazy", "tpu-v4-xla", full=["gaudi3-eager", "trn2-native", "tpu-v6e-native"], world_size=4)
+def test_on_a_subgroup(group, preset):
+    with group.split(group.rank % 2) as half:
+        run_rounds(half, preset)
+
+
+@on_ranks("gaudi3-eager", quick="cpu", full=PRESETS)
+@pytest.mark.parametrize("default", ["meta", "the device"])
+def test_torch_s_default_device_does_not_reach_the_buffers(device, group, default):
+    with torch.device("meta") if default == "meta" else device.torch_device:
+        run_round(group, random.Random(default))
+        assert group.all_gather_object(group.rank) == list(range(group.world_size))
+        assert group.broadcast_object([group.rank], src=1) == [1]
 
 
 class WholeJob:
-    """A wire for all ranks at once, whose values lie side by side. It adds them one by one, in their dtype."""
+    """A communicator for all ranks at once, whose values lie side by side. It adds them one by one, in their dtype."""
 
     def __init__(self, policy, size, numbers):
         self.policy, self.size, self.numbers = policy, size, numbers
@@ -67,12 +77,12 @@ def test_limbs_add_exactly_in_a_large_job(policy, dtype, world_size):
         for _ in range(world_size)
     ]
     totals, flat = [sum(column) for column in zip(*rows, strict=True)], torch.tensor(rows, dtype=dtype).flatten()
-    wire = WholeJob(policy, world_size, len(totals))
+    communicator = WholeJob(policy, world_size, len(totals))
 
     wrapped = [(total - limits.min) % 2**limits.bits + limits.min for total in totals]
-    assert reduce.reduce(wire, flat, "sum")[: len(totals)].tolist() == wrapped
-    assert wire.sent_per_number <= 6, "traffic must not grow with the job, as it would by gathering"
-    means = reduce.reduce(wire, flat, "mean")[: len(totals)].tolist()
+    assert reduce.reduce(communicator, flat, "sum")[: len(totals)].tolist() == wrapped
+    assert communicator.sent_per_number <= 6, "traffic must not grow with the job, as it would by gathering"
+    means = reduce.reduce(communicator, flat, "mean")[: len(totals)].tolist()
     assert means == pytest.approx([total / world_size for total in totals], rel=3e-7)
 
 

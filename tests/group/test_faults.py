@@ -83,13 +83,13 @@ def test_rank_0_never_arrives():
     assert "missing ranks: 0" in outcome.failure(RendezvousError)
 
 
-def test_a_rank_dies_during_the_meeting():
+def test_a_rank_dies_during_the_rendezvous():
     first, _, third = fork_ranks(join_with_quirk, 3, "rank 1 dies", SHORT)
     for outcome in (first, third):
         assert "missing ranks: 1." in outcome.failure(RendezvousError)
 
 
-def test_rank_0_dies_during_the_meeting():
+def test_rank_0_dies_during_the_rendezvous():
     for outcome in fork_ranks(join_with_quirk, 3, "rank 0 dies")[1:]:
         assert "rank 0, which serves it, has exited" in outcome.failure(RendezvousError)
 
@@ -229,11 +229,11 @@ def test_an_exception_inside_main_first_reaches_every_rank(culprit, entered, tmp
     assert sorted(os.listdir(tmp_path)) == entered
 
 
-def test_ctrl_c_during_the_meeting_tells_the_others():
+def test_ctrl_c_during_the_rendezvous_tells_the_others():
     port = free_port()
     forks = [Fork(join, env=rank_env(rank, 3, port)) for rank in range(2)]
     store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60))
-    prefix = meeting_prefix(store)
+    prefix = rendezvous_prefix(store)
     while store.add(f"{prefix}/0/count", 0) < 2:
         time.sleep(0.02)
     time.sleep(0.5)
@@ -243,22 +243,22 @@ def test_ctrl_c_during_the_meeting_tells_the_others():
     assert "was interrupted" in first.failure(RendezvousError)
 
 
-def meeting_prefix(store):
-    return json.loads(store.get("accelerators/meeting"))["prefix"]
+def rendezvous_prefix(store):
+    return json.loads(store.get("accelerators/rendezvous"))["prefix"]
 
 
 JUNK = [b"\x80\x04cos\nsystem\n.", b"[]", b'{"prefix": 7}', b"\xff" * 9, b"[" * 100_000, b'{"rank": "0"}']
 
 
 @pytest.mark.parametrize("junk", JUNK, ids=range(len(JUNK)))
-def test_the_meeting_survives_junk_in_the_store(junk):
+def test_the_rendezvous_survives_junk_in_the_store(junk):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    store.set("accelerators/meeting", junk)
+    store.set("accelerators/rendezvous", junk)
     env = {"MASTER_PORT": store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
     first = Fork(join, env=rank_env(0, 2, store.port) | env)
-    while store.get("accelerators/meeting") == junk:
+    while store.get("accelerators/rendezvous") == junk:
         time.sleep(0.02)
-    store.append(f"{meeting_prefix(store)}/0/cards", junk)
+    store.append(f"{rendezvous_prefix(store)}/0/payloads", junk)
     second = Fork(join, env=rank_env(1, 2, store.port) | env)
     assert [outcome.result() for outcome in wait_forks([first, second])] == [2, 2]
 
@@ -276,5 +276,5 @@ def join_with_slow_connections():
     return join()
 
 
-def test_a_slow_name_server_does_not_end_the_meeting():
+def test_a_slow_name_server_does_not_end_the_rendezvous():
     assert [outcome.result() for outcome in fork_ranks(join_with_slow_connections, 2)] == [2, 2]

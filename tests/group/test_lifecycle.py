@@ -58,7 +58,7 @@ def completed_ranks():
         return group.ranks
 
 
-def test_the_meeting_fills_in_what_the_launcher_left_out():
+def test_the_rendezvous_fills_in_what_the_launcher_left_out():
     found = results_of_ranks(completed_ranks, 2, env={"LOCAL_RANK": None, "LOCAL_WORLD_SIZE": None})
     assert [(each.local_rank, each.local_world_size, each.node_rank) for each in found] == [(0, 2, 0), (1, 2, 0)]
 
@@ -174,9 +174,9 @@ def two_nodes():
         while any(Path(f"/proc/{pid}/comm").read_text() != "sleep\n" for pid in pids):
             assert all(holder.popen.poll() is None for holder in holders), "cannot make a network namespace"
         enter = [["nsenter", "--net", "--uts", "--target", pid] for pid in pids]
-        run([*enter[0], "ip", "link", "add", "wire", "type", "veth", "peer", "name", "wire", "netns", pids[1]]).check()
+        run([*enter[0], "ip", "link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", pids[1]]).check()
         for node, prefix in enumerate(enter):
-            for command in (f"address add 10.77.0.{node + 1}/24 dev wire", "link set wire up", "link set lo up"):
+            for command in (f"address add 10.77.0.{node + 1}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 run([*prefix, "ip", *command.split()]).check()
             run([*prefix, sys.executable, "-c", f"import socket; socket.sethostname('node{node}')"]).check()
         yield enter
@@ -191,8 +191,8 @@ import json, socket, torch
 from accelerators import get_device
 
 with get_device().init_process_group(timeout=120, join_timeout=120) as group:
-    seats = group.all_gather_object([socket.gethostname(), group.ranks.node_rank, group.ranks.local_rank])
-    print(json.dumps([seats, group.all_reduce(torch.tensor(2**40 + group.rank)).item()]))
+    places = group.all_gather_object([socket.gethostname(), group.ranks.node_rank, group.ranks.local_rank])
+    print(json.dumps([places, group.all_reduce(torch.tensor(2**40 + group.rank)).item()]))
 """)
     options = ["run", "--nnodes", 2, "--master-addr", "10.77.0.1"]
     nodes = [Process([*enter, *CLI, *options, "--node-rank", node, script]) for node, enter in enumerate(two_nodes)]
@@ -200,8 +200,8 @@ with get_device().init_process_group(timeout=120, join_timeout=120) as group:
         assert node.json() == [[["node0", 0, 0], ["node1", 1, 0]], 2**41 + 1]
 
 
-def test_the_meeting_grows_linearly():
-    script = "from benchmarks.meeting import traffic; print([*map(lambda a, b: b / a, traffic(16), traffic(160))])"
+def test_the_rendezvous_grows_linearly():
+    script = "from benchmarks.rendezvous import traffic; print([*map(lambda a, b: b / a, traffic(16), traffic(160))])"
     operations, size = run_python(script, cwd=REPOSITORY).json()
     assert 8 < operations <= 12 and 8 < size <= 12
 

@@ -9,46 +9,56 @@ from typing import Any
 import torch
 
 from accelerators.distributed.collectives import objects
-from accelerators.distributed.collectives.byte_buffer import Crate, Shapes
-from accelerators.distributed.collectives.flat_tree import Parcel, by_dtype, flatten
+from accelerators.distributed.collectives.byte_buffer import BufferLayout, Shapes
+from accelerators.distributed.collectives.flat_tree import FlatTree, by_dtype, flatten
 from accelerators.distributed.collectives.routing import Routes
 from accelerators.distributed.exact import copy
-from accelerators.distributed.transport.channels import Links
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.channels import Channels
+from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError, DTypeError
+from accelerators.protocol import Device
 
 
-def all_gather(links: Links, device: torch.device, parcel: Parcel, uneven: bool) -> tuple[dict[str, Any], list[Shapes]]:
+def all_gather(channels: Channels, device: Device, tree: FlatTree, uneven: bool) -> tuple[dict[str, Any], list[Shapes]]:
     """The results by path, and every rank's shapes."""
-    wire = links.device_wire
-    own: Shapes = {path: tuple(tensor.shape) or (1,) for path, tensor in parcel.tensors.items()}
-    shapes = _exchange_shapes(links.host_wire, parcel, own) if uneven else [own] * wire.size
-    routes = Routes(parcel, device, lambda tensor: copy.can_gather(wire.policy, tensor.dtype))
-    results = _on_host(links.host_wire, parcel, routes.on_host, shapes) if routes.on_host or parcel.numbers else {}
+    communicator = channels.device
+    own: Shapes = {path: tuple(tensor.shape) or (1,) for path, tensor in tree.tensors.items()}
+    shapes = _exchange_shapes(channels.host, tree, own) if uneven else [own] * communicator.size
+    # Padding on the device would give each rank a graph of its own, which a compiled collective does not survive.
+    stays = not (uneven and device.static_shapes)
+    routes = Routes(
+        tree,
+        communicator,
+        device.torch_device,
+        lambda tensor: stays and copy.can_gather(communicator.policy, tensor.dtype),
+    )
+    results = _on_host(channels.host, tree, routes.on_host, shapes) if routes.on_host or tree.numbers else {}
     for bucket in by_dtype(routes.on_device).values():
-        results |= _on_device(wire, bucket, shapes)
-    return results | routes.homeward(results), shapes
+        results |= _on_device(communicator, bucket, shapes)
+    return results | routes.restore_devices(results), shapes
 
 
-def _exchange_shapes(wire: Wire, parcel: Parcel, own: Shapes) -> list[Shapes]:
-    seals, shapes = zip(*objects.gather(wire, (parcel.seal(), own)), strict=True)
-    if len(set(seals)) > 1:
-        parcel.compare(wire, "all_gather")
+def _exchange_shapes(communicator: Communicator, tree: FlatTree, own: Shapes) -> list[Shapes]:
+    fingerprints, shapes = zip(*objects.gather(communicator, (tree.fingerprint(), own)), strict=True)
+    if len(set(fingerprints)) > 1:
+        tree.compare(communicator, "all_gather")
     return list(shapes)
 
 
-def _on_host(wire: Wire, parcel: Parcel, tensors: dict[str, torch.Tensor], shapes: list[Shapes]) -> dict[str, Any]:
-    crates = [Crate(parcel, tensors, each) for each in shapes]
-    rows = wire.gather(crates[wire.rank].pack(max(crate.size for crate in crates)))
-    received = list(zip(crates, rows, strict=True))
-    if len({crate.seal(row) for crate, row in received}) > 1:
+def _on_host(
+    communicator: Communicator, tree: FlatTree, tensors: dict[str, torch.Tensor], shapes: list[Shapes]
+) -> dict[str, Any]:
+    layouts = [BufferLayout(tree, tensors, each) for each in shapes]
+    rows = communicator.gather(layouts[communicator.rank].pack(max(layout.size for layout in layouts)))
+    received = list(zip(layouts, rows, strict=True))
+    if len({layout.fingerprint(row) for layout, row in received}) > 1:
         try:
-            parcel.compare(wire, "all_gather")
+            tree.compare(communicator, "all_gather")
         except CollectiveError as error:
             raise CollectiveError(f"{error} If only the first dimension differs, pass uneven=True.") from None
-    numbers = [crate.numbers(row) for crate, row in received]
-    results = {path: _as_tensor(path, [each[path] for each in numbers]) for path in parcel.numbers}
-    return results | {path: torch.cat([crate.tensor(row, path) for crate, row in received]) for path in tensors}
+    numbers = [layout.numbers(row) for layout, row in received]
+    results = {path: _as_tensor(path, [each[path] for each in numbers]) for path in tree.numbers}
+    return results | {path: torch.cat([layout.tensor(row, path) for layout, row in received]) for path in tensors}
 
 
 def _as_tensor(path: str, numbers: list[Any]) -> torch.Tensor:
@@ -59,19 +69,22 @@ def _as_tensor(path: str, numbers: list[Any]) -> torch.Tensor:
     return torch.tensor(numbers, dtype=dtype, device="cpu")
 
 
-def _on_device(wire: Wire, bucket: dict[str, torch.Tensor], shapes: list[Shapes]) -> dict[str, torch.Tensor]:
-    """Each tensor takes the room of its longest version, so that all ranks cut the rows at the same places."""
-    rooms = {path: max(math.prod(each[path]) for each in shapes) for path in bucket}
+def _on_device(
+    communicator: Communicator, bucket: dict[str, torch.Tensor], shapes: list[Shapes]
+) -> dict[str, torch.Tensor]:
+    """Each tensor is padded to its longest version, so that all ranks cut the rows at the same places."""
+    widths = {path: max(math.prod(each[path]) for each in shapes) for path in bucket}
     padded = []
     for path, tensor in bucket.items():
         padded.append(tensor)
-        if spare := rooms[path] - tensor.numel():
+        if spare := widths[path] - tensor.numel():
             padded.append(tensor.new_zeros(spare))
-    columns = copy.gather(wire, flatten(padded)).split(list(rooms.values()), dim=1)
-    results = {}
-    for path, column in zip(bucket, columns, strict=True):
+    rows, results, start = copy.gather(communicator, flatten(padded)), {}, 0
+    for path, width in widths.items():
+        # Not split(dim=1), which returns the wrong elements on torch_xla without functionalization (pytorch/xla#8640).
+        column, start = rows[:, start : start + width], start + width
         lengths = [math.prod(each[path]) for each in shapes]
-        if min(lengths) < rooms[path]:
+        if min(lengths) < widths[path]:
             column = torch.cat([row[:length] for row, length in zip(column, lengths, strict=True)])
         results[path] = column.reshape(sum(each[path][0] for each in shapes), *shapes[0][path][1:])
     return results
@@ -90,10 +103,10 @@ class _Gathered(torch.autograd.Function):
 
 
 def attach_gradients(
-    parcel: Parcel, results: dict[str, Any], shapes: list[Shapes], rank: int, add_up: Callable[[Any], Any]
+    tree: FlatTree, results: dict[str, Any], shapes: list[Shapes], rank: int, add_up: Callable[[Any], Any]
 ) -> dict[str, torch.Tensor]:
     """The gathered tensors, made so that each rank's input gets the sum of all ranks' gradients for its rows."""
-    inputs = {path: tensor for path, tensor in parcel.tensors.items() if tensor.requires_grad}
+    inputs = {path: tensor for path, tensor in tree.tensors.items() if tensor.requires_grad}
     if not inputs:
         return {}
     starts = {path: sum(each[path][0] for each in shapes[:rank]) for path in inputs}

@@ -8,33 +8,35 @@ from typing import Any
 import torch
 
 from accelerators.distributed.collectives import objects
-from accelerators.distributed.collectives.byte_buffer import Crate
-from accelerators.distributed.collectives.flat_tree import Parcel, by_dtype, flatten, unflatten
+from accelerators.distributed.collectives.byte_buffer import BufferLayout
+from accelerators.distributed.collectives.flat_tree import FlatTree, by_dtype, flatten, unflatten
 from accelerators.distributed.collectives.routing import Routes
 from accelerators.distributed.exact import copy
-from accelerators.distributed.transport.channels import Links
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.channels import Channels
+from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError
 
 
-def broadcast(links: Links, device: torch.device, parcel: Parcel, src: int) -> Any:
-    wire = links.device_wire
-    routes = Routes(parcel, device, partial(copy.can_broadcast, wire))
-    results = _on_host(links.host_wire, parcel, routes.on_host, src) if routes.on_host or parcel.numbers else {}
+def broadcast(channels: Channels, device: torch.device, tree: FlatTree, src: int) -> Any:
+    communicator = channels.device
+    routes = Routes(tree, communicator, device, partial(copy.can_broadcast, communicator))
+    results = _on_host(channels.host, tree, routes.on_host, src) if routes.on_host or tree.numbers else {}
     for bucket in by_dtype(routes.on_device).values():
-        results |= unflatten(copy.broadcast(wire, flatten(bucket.values()), src), bucket)
-    return parcel.rebuild(results | routes.homeward(results))
+        results |= unflatten(copy.broadcast(communicator, flatten(bucket.values()), src), bucket)
+    return tree.rebuild(results | routes.restore_devices(results))
 
 
-def _on_host(wire: Wire, parcel: Parcel, tensors: dict[str, torch.Tensor], src: int) -> dict[str, Any]:
-    crate = Crate(parcel, tensors, {path: tensor.shape for path, tensor in tensors.items()})
-    buffer = wire.broadcast(crate.pack(crate.size), src)
-    # A broadcast tells the source nothing, and it must not go on alone.
-    if parcel.is_nest and objects.first_failure(wire, None if crate.seal(buffer) == parcel.seal() else "differs"):
-        parcel.compare(wire, "broadcast")
-    if crate.seal(buffer) != parcel.seal():
+def _on_host(communicator: Communicator, tree: FlatTree, tensors: dict[str, torch.Tensor], src: int) -> dict[str, Any]:
+    layout = BufferLayout(tree, tensors, {path: tensor.shape for path, tensor in tensors.items()})
+    buffer = communicator.broadcast(layout.pack(layout.size), src)
+    # The source receives nothing, so it must be told of a mismatch, or it would go on alone.
+    if tree.is_container and objects.first_failure(
+        communicator, None if layout.fingerprint(buffer) == tree.fingerprint() else "differs"
+    ):
+        tree.compare(communicator, "broadcast")
+    if layout.fingerprint(buffer) != tree.fingerprint():
         raise CollectiveError(f"Rank {src} broadcast another shape or dtype than this rank passed. Pass the same.")
-    numbers = crate.numbers(buffer)
+    numbers = layout.numbers(buffer)
     if None in numbers.values():
-        numbers = objects.broadcast(wire, parcel.numbers, src)
-    return numbers | {path: crate.tensor(buffer, path).clone() for path in tensors}
+        numbers = objects.broadcast(communicator, tree.numbers, src)
+    return numbers | {path: layout.tensor(buffer, path).clone() for path in tensors}

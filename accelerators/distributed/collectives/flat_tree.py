@@ -7,7 +7,7 @@ import numbers
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -15,13 +15,13 @@ from accelerators._utils.tensors import dtype_name
 from accelerators._utils.tree import Path, map_leaves, show
 from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.scalars import Number
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError
 
-SEAL_BYTES = 8
+FINGERPRINT_BYTES = 8
 
 
-class Parcel:
+class FlatTree:
     """Leaves are known by their paths, such as `data["loss"]`, and sorted by them: dict keys match by name."""
 
     def __init__(self, data: Any, *, rows_may_differ: bool = False) -> None:
@@ -34,28 +34,29 @@ class Parcel:
         for path in sorted(self._leaves):
             leaf = self._leaves[path]
             if isinstance(leaf, torch.Tensor):
-                self.tensors[path] = leaf
+                # In sorted order, because this is a collective of the DTensor's mesh.
+                self.tensors[path] = cast(Any, leaf).full_tensor() if objects.is_dtensor(leaf) else leaf
             elif leaf is not None:
                 self.numbers[path] = leaf
-        self.is_nest = "data" not in self._leaves
+        self.is_container = "data" not in self._leaves
 
     def rebuild(self, results: dict[str, Any]) -> Any:
         in_order = map(results.get, self._leaves)
         return map_leaves(lambda leaf, path: next(in_order), self._data, "data", torch.Tensor)
 
-    def seal(self) -> bytes:
-        """A digest of the keys, shapes and dtypes, which rides along with host data so that a mismatch is noticed."""
+    def fingerprint(self) -> bytes:
+        """A digest of the keys, shapes and dtypes, sent with host data so that a mismatch is noticed."""
         tensors = self.tensors.values()
         shapes = [tensor.shape[1:] if self._rows_may_differ else tensor.shape for tensor in tensors]
         return _digest((*self.tensors, *(tensor.dtype for tensor in tensors), *shapes, *self.numbers))
 
-    def compare(self, wire: Wire, call: str) -> None:
+    def compare(self, communicator: Communicator, call: str) -> None:
         """Raise on every rank, naming the difference, unless all make this call with the same kind of data."""
         outline = {"the call": call} | dict.fromkeys(self.numbers, "a number")
         for path, tensor in self.tensors.items():
             shape = ["any", *tensor.shape[1:]] if self._rows_may_differ else list(tensor.shape)
             outline[path] = f"{dtype_name(tensor.dtype)} of shape {shape} on {tensor.device.type}"
-        first, *others = objects.gather(wire, outline)
+        first, *others = objects.gather(communicator, outline)
         for rank, other in enumerate(others, 1):
             differences = [
                 f"{path} is {first.get(path, 'missing')} on rank 0 but {other.get(path, 'missing')} on rank {rank}"
@@ -86,9 +87,9 @@ class Parcel:
         self._leaves[name] = leaf
 
 
-@lru_cache(maxsize=64)  # A loop reduces the same nest at every step.
+@lru_cache(maxsize=64)  # A loop reduces the same container at every step.
 def _digest(outline: tuple[object, ...]) -> bytes:
-    return hashlib.blake2b(repr(outline).encode(), digest_size=SEAL_BYTES).digest()
+    return hashlib.blake2b(repr(outline).encode(), digest_size=FINGERPRINT_BYTES).digest()
 
 
 def by_dtype(tensors: dict[str, torch.Tensor]) -> dict[torch.dtype, dict[str, torch.Tensor]]:

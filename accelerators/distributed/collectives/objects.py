@@ -9,14 +9,21 @@ from typing import Any
 import torch
 
 from accelerators._utils.messages import describe
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """By its members, because importing the class takes about a second."""
+    return type(tensor) is not torch.Tensor and hasattr(tensor, "device_mesh") and hasattr(tensor, "full_tensor")
 
 
 class _Pickler(pickle.Pickler):
     """Left to itself, a device tensor would unpickle onto the sender's device, which is not the receiver's."""
 
     def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor) and is_dtensor(obj):
+            raise TypeError("a DTensor is only this rank's shard; call its full_tensor() on every rank first")
         if isinstance(obj, torch.Tensor) and not obj.is_cpu and not obj.is_meta:
             return id(obj), obj.detach().cpu(), obj.requires_grad, isinstance(obj, torch.nn.Parameter)
         return None
@@ -38,31 +45,34 @@ class _Unpickler(pickle.Unpickler):
         return self._tensors[identity]
 
 
-def gather(wire: Wire, obj: Any, device: torch.device | None = None) -> list[Any]:
+def gather(communicator: Communicator, obj: Any, device: torch.device | None = None) -> list[Any]:
     payload = _dump(obj)
-    sizes = wire.gather(torch.tensor([len(payload)])).flatten().tolist()
-    rows = wire.gather(torch.cat([payload, payload.new_zeros(max(sizes) - len(payload))]))
+    sizes = communicator.gather(torch.tensor([len(payload)], device="cpu")).flatten().tolist()
+    rows = communicator.gather(torch.cat([payload, payload.new_zeros(max(sizes) - len(payload))]))
     return [_load(row[:size], rank, device) for rank, (row, size) in enumerate(zip(rows, sizes, strict=True))]
 
 
-def broadcast(wire: Wire, obj: Any, src: int, device: torch.device | None = None) -> Any:
-    payload = _dump(obj if wire.rank == src else None)
-    size = int(wire.broadcast(torch.tensor([len(payload)]), src))
-    return _load(wire.broadcast(payload if wire.rank == src else payload.new_empty(size), src), src, device)
+def broadcast(communicator: Communicator, obj: Any, src: int, device: torch.device | None = None) -> Any:
+    payload = _dump(obj if communicator.rank == src else None)
+    size = int(communicator.broadcast(torch.tensor([len(payload)], device="cpu"), src))
+    return _load(
+        communicator.broadcast(payload if communicator.rank == src else payload.new_empty(size), src), src, device
+    )
 
 
-def barrier(wire: Wire) -> None:
-    wire.reduce(torch.zeros(1), "sum")
+def barrier(communicator: Communicator) -> None:
+    communicator.reduce(torch.zeros(1, device="cpu"), "sum")
 
 
-def first_failure(wire: Wire, failure: str | None) -> tuple[int, str] | None:
+def first_failure(communicator: Communicator, failure: str | None) -> tuple[int, str] | None:
     """A barrier that also tells every rank of the lowest one that failed, and how."""
-    rank = int(wire.reduce(torch.tensor([wire.size if failure is None else wire.rank]), "min"))
-    return (rank, broadcast(wire, failure, rank)) if rank < wire.size else None
+    own = torch.tensor([communicator.size if failure is None else communicator.rank], device="cpu")
+    rank = int(communicator.reduce(own, "min"))
+    return (rank, broadcast(communicator, failure, rank)) if rank < communicator.size else None
 
 
 def _dump(obj: Any) -> torch.Tensor:
-    """A failure travels in the object's place, so that no rank is left waiting."""
+    """If pickling fails, the error is sent in place of the object, so that no rank is left waiting."""
     content = io.BytesIO()
     try:
         _Pickler(content, pickle.HIGHEST_PROTOCOL).dump((obj, None))

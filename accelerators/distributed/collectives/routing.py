@@ -6,25 +6,28 @@ from collections.abc import Callable
 
 import torch
 
-from accelerators.distributed.collectives.flat_tree import Parcel
+from accelerators.distributed.collectives.flat_tree import FlatTree
+from accelerators.distributed.transport.communicator import Communicator
 
 
 class Routes:
     """Host tensors stay on the host. So must a device tensor that the backend cannot carry exactly."""
 
-    def __init__(self, parcel: Parcel, device: torch.device, carried: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(
+        self, tree: FlatTree, communicator: Communicator, device: torch.device, carried: Callable[[torch.Tensor], bool]
+    ) -> None:
         self.on_device: dict[str, torch.Tensor] = {}
         self.on_host: dict[str, torch.Tensor] = {}
-        self._homes: dict[str, torch.device] = {}
-        for path, tensor in parcel.tensors.items():
+        self._devices: dict[str, torch.device] = {}
+        for path, tensor in tree.tensors.items():
             if tensor.is_cpu:
                 self.on_host[path] = tensor
             elif tensor.device == device and carried(tensor):
                 self.on_device[path] = tensor
             else:
-                self.on_host[path] = tensor.cpu()
-                self._homes[path] = tensor.device
+                self.on_host[path] = tensor.cpu() if self._devices else communicator.to_host(tensor)
+                self._devices[path] = tensor.device
 
-    def homeward(self, results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The results of the tensors that made a detour, back on their devices."""
-        return {path: results[path].to(home) for path, home in self._homes.items()}
+    def restore_devices(self, results: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The results of the tensors that travelled through the host, back on their devices."""
+        return {path: results[path].to(device) for path, device in self._devices.items()}

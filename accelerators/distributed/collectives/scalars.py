@@ -7,7 +7,7 @@ import math
 import torch
 
 from accelerators.distributed.collectives import objects
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.communicator import Communicator
 
 Number = bool | int | float
 
@@ -18,7 +18,8 @@ _LIMB_BITS = 32
 def encode(numbers: list[Number], op: str, world_size: int) -> torch.Tensor:
     """Three float64 slots per number, to be added or to have their maximum taken.
 
-    The kinds travel too, since one rank's `loss = 0` may meet another's `loss = 0.5`.
+    The first holds the value. The others flag floats and ints, since one rank's `loss = 0` may be added to another's
+    `loss = 0.5`.
     """
     sign = -1.0 if op == "min" else 1.0
     slots: list[float] = []
@@ -29,14 +30,14 @@ def encode(numbers: list[Number], op: str, world_size: int) -> torch.Tensor:
             slots += (sign * number, 0.0, float(not isinstance(number, bool)))
         else:
             slots += (sign * _as_float(number), 0.0, _HUGE)
-    return torch.tensor(slots, dtype=torch.float64)
+    return torch.tensor(slots, dtype=torch.float64, device="cpu")
 
 
-def wire_op(op: str) -> str:
+def backend_op(op: str) -> str:
     return "sum" if op in ("sum", "mean") else "max"
 
 
-def decode(wire: Wire, numbers: list[Number], reduced: torch.Tensor, op: str) -> list[Number]:
+def decode(communicator: Communicator, numbers: list[Number], reduced: torch.Tensor, op: str) -> list[Number]:
     """The results. Ints too large for a float64 cost further collectives, which every rank sees the need for."""
     results: list[Number] = []
     huge = []
@@ -45,12 +46,14 @@ def decode(wire: Wire, numbers: list[Number], reduced: torch.Tensor, op: str) ->
         if floats:
             results.append(math.nan if floats == math.inf else value)
         else:
-            results.append(int(value) if 0 < ints < _HUGE or (not ints and wire_op(op) == "sum") else bool(value))
+            results.append(int(value) if 0 < ints < _HUGE or (not ints and backend_op(op) == "sum") else bool(value))
             huge += [index] * (ints >= _HUGE)
     if huge:
-        for index, exact in zip(huge, _reduce_huge(wire, [int(numbers[index]) for index in huge], op), strict=True):
+        for index, exact in zip(
+            huge, _reduce_huge(communicator, [int(numbers[index]) for index in huge], op), strict=True
+        ):
             results[index] = exact
-    return [_divided(total, wire.size) for total in results] if op == "mean" else results
+    return [_divided(total, communicator.size) for total in results] if op == "mean" else results
 
 
 def _as_float(number: int) -> float:
@@ -64,12 +67,13 @@ def _divided(total: Number, count: int) -> float:
         return math.inf if total > 0 else -math.inf
 
 
-def _reduce_huge(wire: Wire, numbers: list[int], op: str) -> list[int]:
-    if wire_op(op) == "max":
+def _reduce_huge(communicator: Communicator, numbers: list[int], op: str) -> list[int]:
+    if backend_op(op) == "max":
         pick = min if op == "min" else max
-        return [pick(column) for column in zip(*objects.gather(wire, numbers), strict=True)]
-    longest = int(wire.reduce(torch.tensor([max(number.bit_length() for number in numbers)]), "max"))
+        return [pick(column) for column in zip(*objects.gather(communicator, numbers), strict=True)]
+    bits = torch.tensor([max(number.bit_length() for number in numbers)], device="cpu")
+    longest = int(communicator.reduce(bits, "max"))
     shifts = range(0, longest, _LIMB_BITS)
     rows = [[(abs(n) >> shift) % 2**_LIMB_BITS * (-1 if n < 0 else 1) for shift in shifts] for n in numbers]
-    sums = wire.reduce(torch.tensor(rows).flatten(), "sum").view(len(numbers), -1).tolist()
+    sums = communicator.reduce(torch.tensor(rows, device="cpu").flatten(), "sum").view(len(numbers), -1).tolist()
     return [sum(limb << shift for limb, shift in zip(row, shifts, strict=True)) for row in sums]

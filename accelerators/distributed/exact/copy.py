@@ -9,7 +9,7 @@ import torch
 from accelerators._utils.tensors import dtype_name
 from accelerators.distributed.exact import integer_split
 from accelerators.distributed.exact.reduce import can_split, integer_bits
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.communicator import Communicator
 from accelerators.dtypes import DTypePolicy
 
 _WIDTH = 22
@@ -21,31 +21,31 @@ def can_gather(policy: DTypePolicy, dtype: torch.dtype) -> bool:
     return dtype_name(dtype) in policy.gatherable or can_split(policy, dtype)
 
 
-def can_broadcast(wire: Wire, tensor: torch.Tensor) -> bool:
-    name, policy = dtype_name(tensor.dtype), wire.policy
-    by_gather = name in policy.gatherable and tensor.numel() * wire.size <= _MOST_GATHERED
+def can_broadcast(communicator: Communicator, tensor: torch.Tensor) -> bool:
+    name, policy = dtype_name(tensor.dtype), communicator.policy
+    by_gather = name in policy.gatherable and tensor.numel() * communicator.size <= _MOST_GATHERED
     return name in policy.broadcastable or can_split(policy, tensor.dtype) or by_gather
 
 
-def gather(wire: Wire, flat: torch.Tensor) -> torch.Tensor:
+def gather(communicator: Communicator, flat: torch.Tensor) -> torch.Tensor:
     """One row per rank."""
-    if dtype_name(flat.dtype) in wire.policy.gatherable:
-        return wire.gather(flat)
-    return _send_limbs(flat, wire.gather)
+    if dtype_name(flat.dtype) in communicator.policy.gatherable:
+        return communicator.gather(flat)
+    return _send_limbs(flat, communicator.gather)
 
 
-def broadcast(wire: Wire, flat: torch.Tensor, src: int) -> torch.Tensor:
+def broadcast(communicator: Communicator, flat: torch.Tensor, src: int) -> torch.Tensor:
     def send(values: torch.Tensor) -> torch.Tensor:
         # A backend that broadcasts by summing multiplies the receivers by zero, which leaves their NaNs. The mask is
         # data rather than a branch, so that every rank of a lazy device compiles the same graph.
-        receives = torch.tensor([wire.rank != src]).to(values.device)
-        return wire.broadcast(values.masked_fill(receives, 0), src)
+        receives = torch.tensor([communicator.rank != src], device="cpu").to(values.device)
+        return communicator.broadcast(values.masked_fill(receives, 0), src)
 
-    if dtype_name(flat.dtype) in wire.policy.broadcastable:
+    if dtype_name(flat.dtype) in communicator.policy.broadcastable:
         return send(flat)
-    if can_split(wire.policy, flat.dtype):
+    if can_split(communicator.policy, flat.dtype):
         return _send_limbs(flat, send)
-    return wire.gather(flat)[src].clone()
+    return communicator.gather(flat)[src].clone()
 
 
 def _send_limbs(flat: torch.Tensor, send: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from accelerators._utils.tensors import dtype_name, dtype_named
 from accelerators.distributed.exact import integer_split
-from accelerators.distributed.transport.communicator import Wire
+from accelerators.distributed.transport.communicator import Communicator
 from accelerators.dtypes import DTypePolicy
 
 # Every device computes with these; rarer ones are left to the host.
@@ -44,16 +44,16 @@ def outgrows_storage(policy: DTypePolicy, dtype: torch.dtype, op: str) -> bool:
     return op == "sum" and not dtype.is_floating_point and not dtype.is_complex and dtype_name(dtype) in policy.narrowed
 
 
-def reduce(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
+def reduce(communicator: Communicator, flat: torch.Tensor, op: str) -> torch.Tensor:
     """The result of one collective. `flat` may be overwritten."""
     if flat.is_complex():
-        parts = _reduce_floats(wire, torch.view_as_real(flat).flatten(), op)
+        parts = _reduce_floats(communicator, torch.view_as_real(flat).flatten(), op)
         return torch.view_as_complex(parts.view(-1, 2))
     if flat.is_floating_point():
-        return _reduce_floats(wire, flat, op)
-    if op != "mean" and is_native(wire.policy, dtype_name(flat.dtype)):
-        return wire.reduce(flat, op)
-    return _add_integers(wire, flat, op) if op in ("sum", "mean") else _compare_integers(wire, flat, op)
+        return _reduce_floats(communicator, flat, op)
+    if op != "mean" and is_native(communicator.policy, dtype_name(flat.dtype)):
+        return communicator.reduce(flat, op)
+    return _add_integers(communicator, flat, op) if op in ("sum", "mean") else _compare_integers(communicator, flat, op)
 
 
 def _float_carrier(policy: DTypePolicy, dtype: torch.dtype, op: str) -> torch.dtype:
@@ -63,15 +63,15 @@ def _float_carrier(policy: DTypePolicy, dtype: torch.dtype, op: str) -> torch.dt
     return torch.float32 if stored.itemsize < 4 and (adds or dtype_name(stored) not in policy.reducible) else stored
 
 
-def _reduce_floats(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
-    values = flat.to(_float_carrier(wire.policy, flat.dtype, op))
+def _reduce_floats(communicator: Communicator, flat: torch.Tensor, op: str) -> torch.Tensor:
+    values = flat.to(_float_carrier(communicator.policy, flat.dtype, op))
     if op in ("sum", "mean"):
-        total = wire.reduce(values, "sum")
-        return (total.div_(wire.size) if op == "mean" else total).to(flat.dtype)
+        total = communicator.reduce(values, "sum")
+        return (total.div_(communicator.size) if op == "mean" else total).to(flat.dtype)
     # Whether a backend's MIN and MAX keep a NaN depends on which rank holds it, so NaNs travel as flags.
     is_nan = values != values
     flags = is_nan.to(values.dtype) * (1 if op == "max" else -1)
-    both = wire.reduce(torch.cat([values.masked_fill(is_nan, 0), flags]), op).view(2, len(flat))
+    both = communicator.reduce(torch.cat([values.masked_fill(is_nan, 0), flags]), op).view(2, len(flat))
     return both[0].masked_fill(both[1] != 0, float("nan")).to(flat.dtype)
 
 
@@ -84,22 +84,22 @@ def _widest_carrier(policy: DTypePolicy) -> tuple[torch.dtype, int]:
     return dtype_named(name), _EXACT_BITS[name]
 
 
-def _add_integers(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
-    policy, bits = wire.policy, integer_bits(flat.dtype)
+def _add_integers(communicator: Communicator, flat: torch.Tensor, op: str) -> torch.Tensor:
+    policy, bits = communicator.policy, integer_bits(flat.dtype)
     carrier, exact_bits = _widest_carrier(policy)
-    width = integer_split.limb_width(exact_bits, wire.size)
+    width = integer_split.limb_width(exact_bits, communicator.size)
     precision = torch.float64 if is_native(policy, "float64") else torch.float32
     if op == "mean" and precision == torch.float32:
         # The digits of a small negative total cancel each other, so none may be rounded.
         width = min(width, _EXACT_BITS["float32"])
     working = torch.int64 if torch.int64 in (carrier, flat.dtype) else torch.int32
     rows = integer_split.split(flat.to(working), bits, width, signed=flat.dtype.is_signed)
-    sums = wire.reduce(rows.flatten().to(carrier), "sum")
+    sums = communicator.reduce(rows.flatten().to(carrier), "sum")
     if outgrows_storage(policy, flat.dtype, op):
-        sums = sums.cpu()
+        sums = communicator.to_host(sums)
     digits = integer_split.carry(sums.to(working).view(rows.shape), width)
     if op == "mean":
-        return (integer_split.join_as_float(digits, width, precision) / wire.size).to(torch.float32)
+        return (integer_split.join_as_float(digits, width, precision) / communicator.size).to(torch.float32)
     total = integer_split.join(digits, width)
     if flat.dtype == torch.bool:
         return total.to(dtype_named(policy.replaced.get("int64", "int64")))
@@ -110,15 +110,15 @@ def _add_integers(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
     return total.to(flat.dtype)
 
 
-def _compare_integers(wire: Wire, flat: torch.Tensor, op: str) -> torch.Tensor:
+def _compare_integers(communicator: Communicator, flat: torch.Tensor, op: str) -> torch.Tensor:
     if flat.dtype == torch.uint64:
-        return (wire.reduce(flat.view(torch.int64) ^ _SIGN_BIT, op) ^ _SIGN_BIT).view(torch.uint64)
+        return (communicator.reduce(flat.view(torch.int64) ^ _SIGN_BIT, op) ^ _SIGN_BIT).view(torch.uint64)
     bits = integer_bits(flat.dtype)
-    carrier, exact_bits = _widest_carrier(wire.policy)
+    carrier, exact_bits = _widest_carrier(communicator.policy)
     if bits <= exact_bits:
-        return wire.reduce(flat.to(carrier), op).to(flat.dtype)
+        return communicator.reduce(flat.to(carrier), op).to(flat.dtype)
     # A lower limb matters only among the ranks that tie on the higher ones, which one reduction cannot know.
     width = 22
     rows = integer_split.split(flat, bits, width)
-    gathered = wire.gather(rows.flatten().to(torch.float32)).view(wire.size, *rows.shape)
+    gathered = communicator.gather(rows.flatten().to(torch.float32)).view(communicator.size, *rows.shape)
     return integer_split.join([digit.to(flat.dtype) for digit in integer_split.extreme(gathered, op, width)], width)

@@ -1,6 +1,7 @@
-"""The meeting: rounds in which every rank hands in a card and gets rank 0's verdict, or learns who failed.
+"""The rendezvous: rounds in which every rank posts a payload, and gets the leader's result or learns who failed.
 
-All that travels is JSON. A rank makes a fixed number of store operations per round, so traffic grows linearly.
+Rank 0 is the leader. Everything in the store is JSON. A rank makes a fixed number of store operations per round, so
+traffic grows linearly with the job.
 """
 
 from __future__ import annotations
@@ -19,70 +20,78 @@ import torch.distributed as dist
 
 from accelerators._utils.messages import describe, list_ranks
 from accelerators._utils.timeouts import attempts, call_with_deadline
-from accelerators.distributed.rendezvous.store import CONNECT, GRACE, Venue
-from accelerators.distributed.rendezvous.validation import Card, Verdict, check_roster, parse_cards, parse_object
+from accelerators.distributed.rendezvous.store import CONNECT, GRACE, StoreConnection
+from accelerators.distributed.rendezvous.validation import (
+    Payload,
+    RoundResult,
+    parse_object,
+    parse_payloads,
+    validate_ranks,
+)
 from accelerators.errors import AcceleratorError, PlacementError, RendezvousError
 
-_NOTICE = "accelerators/meeting"
-_MOVED = json.dumps({"moved": True})
+_ANNOUNCEMENT = "accelerators/rendezvous"
+_SUPERSEDED = json.dumps({"superseded": True})
 
-_attended: set[tuple[str, int]] = set()
-
-
-class _Moved(Exception):
-    """Rank 0 has opened a newer meeting than the one that this rank waited in."""
+_joined: set[tuple[str, int]] = set()
 
 
-class Meeting:
-    def __init__(self, venue: Venue, rank: int, world_size: int, job: str | None, seconds: float) -> None:
-        self.venue = venue
+class _Superseded(Exception):
+    """Rank 0 has opened a newer rendezvous than the one that this rank waited in."""
+
+
+class Rendezvous:
+    def __init__(
+        self, connection: StoreConnection, rank: int, world_size: int, job: str | None, seconds: float
+    ) -> None:
+        self.connection = connection
         self.rank, self.world_size = rank, world_size
         self.prefix = ""
-        """Begins every key of this meeting. It is random, so nothing that the store held before is in the way."""
+        """The start of each of its keys. It is random, so that keys from an earlier attempt do not collide."""
         self._job, self._seconds = job, seconds
         self._round = 0
-        self._chair = rank == 0 and not venue.port_taken
+        self._is_leader = rank == 0 and not connection.port_taken
         self._signature = {"rank": rank, "world_size": world_size, "host": socket.gethostname(), "pid": os.getpid()}
 
-    def join(self, card: Card, judge: Callable[[list[Card]], Verdict]) -> tuple[Any, Any]:
-        """The first round. Returns the verdict's part for all and its part for this rank."""
+    def join(self, payload: Payload, validate: Callable[[list[Payload]], RoundResult]) -> tuple[Any, Any]:
+        """The first round. Returns the result's part for all and its part for this rank."""
         deadline = time.monotonic() + self._seconds
         while True:
             with self._store_errors():
-                self._open() if self._chair else self._find(deadline)
-            _attended.add((self.prefix, self.rank))
-            with suppress(_Moved):
-                return self.round("arrive", card, judge)
+                self._open() if self._is_leader else self._find(deadline)
+            _joined.add((self.prefix, self.rank))
+            with suppress(_Superseded):
+                return self.round("arrive", payload, validate)
 
     def round(
         self,
         task: str,
-        card: Card | None = None,
-        judge: Callable[[list[Card]], Verdict] | None = None,
+        payload: Payload | None = None,
+        validate: Callable[[list[Payload]], RoundResult] | None = None,
         seconds: float | None = None,
     ) -> tuple[Any, Any]:
-        """Hand in a card, having done `task`, and wait until every rank has."""
-        store, seconds = self.venue.store, seconds or self._seconds
-        line = json.dumps((card or {}) | self._signature)
+        """Post a payload and wait until every rank has. `task` completes "Not every rank managed to ..."."""
+        store, seconds = self.connection.store, seconds or self._seconds
+        line = json.dumps((payload or {}) | self._signature)
         with self._store_errors():
-            self.venue.add_line(self._key("cards"), line)
+            self.connection.add_line(self._key("payloads"), line)
             arrivals = store.add(self._key("count"), 1)
             if arrivals == self.world_size:
                 store.set(self._key("full"), "{}")
-            elif arrivals > self.world_size and not self.venue.outlives_workers:
-                raise self._seat_taken()
-            if not self._await("full" if self._chair else "verdict", seconds):
-                self._hold_inquest(task, seconds)
-            elif self._chair and not self._has_verdict():
-                self._judge(judge)
-            verdict = self._read_verdict()
-            own = parse_object(store.get(self._key(f"answer/{self.rank}"))) if verdict.get("answers") else None
+            elif arrivals > self.world_size and not self.connection.outlives_workers:
+                raise self._duplicate_rank_error()
+            if not self._await("full" if self._is_leader else "result", seconds):
+                self._report_missing_ranks(task, seconds)
+            elif self._is_leader and not self._has_result():
+                self._publish_result(validate)
+            result = self._read_result()
+            own = parse_object(store.get(self._key(f"answer/{self.rank}"))) if result.get("answers") else None
         self._round += 1
-        return verdict.get("common"), own
+        return result.get("common"), own
 
     @contextmanager
     def reporting(self, task: str) -> Iterator[None]:
-        """If the block raises, the other ranks get an error that says so in place of the next verdict."""
+        """If the block raises, the other ranks get an error that says so in place of the next result."""
         try:
             yield
         except BaseException as error:
@@ -91,90 +100,100 @@ class Meeting:
             raise
 
     def raise_failure_of_others(self) -> None:
-        """For a rank whose own error may only be the echo of one that another has reported."""
+        """Raise the failure that another rank has reported, if any. It is likely the cause of this rank's own."""
         with self._store_errors():
-            if self._has_verdict():
-                self._read_verdict()
+            if self._has_result():
+                self._read_result()
 
     def withdraw(self, why: str) -> None:
+        """Make the current round fail on every rank, with this reason."""
         self._fail(RendezvousError(f"Rank {self.rank} on {self._signature['host']} {why}"))
 
-    def leave(self, audience: int | None = None, tally: str = "left") -> None:
-        """Count this rank as told. If the store ends with this process, stay until the others are, within reason."""
+    def leave(self, readers: int | None = None, counter: str = "left") -> None:
+        """Record that this rank has read the result.
+
+        A rank that serves the store waits a few seconds for the other `readers`, since the store ends with it.
+        """
         with suppress(RuntimeError):
-            told = self.venue.store.add(f"{self.prefix}/{tally}", 1)
-            for _ in attempts(GRACE if self.venue.serving else 0):
-                if not self.venue.serving or told >= (audience or self.world_size):
+            done = self.connection.store.add(f"{self.prefix}/{counter}", 1)
+            for _ in attempts(GRACE if self.connection.serving else 0):
+                if not self.connection.serving or done >= (readers or self.world_size):
                     return
-                told = self.venue.store.add(f"{self.prefix}/{tally}", 0)
+                done = self.connection.store.add(f"{self.prefix}/{counter}", 0)
 
     def _key(self, name: str, later: int = 0) -> str:
         return f"{self.prefix}/{self._round + later}/{name}"
 
-    def _has_verdict(self) -> bool:
-        return self.venue.store.check([self._key("verdict")])
+    def _has_result(self) -> bool:
+        return self.connection.store.check([self._key("result")])
 
-    def _notice(self) -> dict[str, Any]:
-        store = self.venue.store
-        notice = parse_object(store.get(_NOTICE)) if store.check([_NOTICE]) else {}
-        return notice if isinstance(notice.get("prefix"), str) and type(notice.get("world_size")) is int else {}
+    def _announcement(self) -> dict[str, Any]:
+        store = self.connection.store
+        announcement = parse_object(store.get(_ANNOUNCEMENT)) if store.check([_ANNOUNCEMENT]) else {}
+        return (
+            announcement
+            if isinstance(announcement.get("prefix"), str) and type(announcement.get("world_size")) is int
+            else {}
+        )
 
     def _open(self) -> None:
-        earlier = self._notice()
+        earlier = self._announcement()
         self.prefix = f"accelerators/{uuid.uuid4().hex}"
-        self.venue.store.set(
-            _NOTICE, json.dumps({"prefix": self.prefix, "world_size": self.world_size, "job": self._job})
+        self.connection.store.set(
+            _ANNOUNCEMENT, json.dumps({"prefix": self.prefix, "world_size": self.world_size, "job": self._job})
         )
         if earlier:
-            self.venue.store.compare_set(f"{earlier['prefix']}/0/verdict", "", _MOVED)
+            self.connection.store.compare_set(f"{earlier['prefix']}/0/result", "", _SUPERSEDED)
 
     def _find(self, deadline: float) -> None:
-        """Wait for the notice of a meeting that is not one of an earlier group or attempt."""
-        venue = self.venue
-        for _ in attempts(0 if venue.port_taken else deadline - time.monotonic()):
-            notice = self._notice()
-            if not notice or (notice["prefix"], self.rank) in _attended:
+        """Wait until the leader announces a new rendezvous. The store may still hold an earlier one's keys."""
+        connection = self.connection
+        for _ in attempts(0 if connection.port_taken else deadline - time.monotonic()):
+            announcement = self._announcement()
+            if not announcement or (announcement["prefix"], self.rank) in _joined:
                 continue
-            self.prefix = notice["prefix"]
-            if not venue.outlives_workers:
-                return self._check_notice(notice)
-            if not self._has_verdict():
+            self.prefix = announcement["prefix"]
+            if not connection.outlives_workers:
+                return self._check_announcement(announcement)
+            if not self._has_result():
                 return None
-        if venue.port_taken:
-            raise self._other_job()
+        if connection.port_taken:
+            raise self._other_job_error()
         raise RendezvousError(
-            f"Rank 0 did not come to {venue.where} within {self._seconds:g} s; missing ranks: 0. Check that it "
+            f"Rank 0 did not come to {connection.where} within {self._seconds:g} s; missing ranks: 0. Check that it "
             "started and that no other job holds the port, or raise join_timeout."
         )
 
-    def _check_notice(self, notice: dict[str, Any]) -> None:
-        if notice.get("job") != self._job:
-            raise self._other_job()
-        if self._has_verdict():
-            self._read_verdict()
-            raise self._seat_taken()
-        if notice["world_size"] != self.world_size:
-            # Waiting for all would be waiting for a number that nobody agrees on.
+    def _check_announcement(self, announcement: dict[str, Any]) -> None:
+        if announcement.get("job") != self._job:
+            raise self._other_job_error()
+        if self._has_result():
+            self._read_result()
+            raise self._duplicate_rank_error()
+        if announcement["world_size"] != self.world_size:
+            # Fail now, because the round could never fill up.
             error = RendezvousError(
-                f"Rank {self.rank} has a world size of {self.world_size}, but rank 0 has {notice['world_size']}. "
-                f"Give every rank the same, and check that no other job uses {self.venue.where}."
+                f"Rank {self.rank} has a world size of {self.world_size}, but rank 0 has {announcement['world_size']}. "
+                f"Give every rank the same, and check that no other job uses {self.connection.where}."
             )
-            self._fail(error, max(self.world_size, notice["world_size"]))
-            self._read_verdict()
+            self._fail(error, max(self.world_size, announcement["world_size"]))
+            self._read_result()
             raise error
 
-    def _other_job(self) -> RendezvousError:
-        return RendezvousError(f"The port {self.venue.where} is in use by another job. Set MASTER_PORT to a free one.")
-
-    def _seat_taken(self) -> RendezvousError:
+    def _other_job_error(self) -> RendezvousError:
         return RendezvousError(
-            f"The port {self.venue.where} is in use by a job that already has all its ranks. Either two processes "
+            f"The port {self.connection.where} is in use by another job. Set MASTER_PORT to a free one."
+        )
+
+    def _duplicate_rank_error(self) -> RendezvousError:
+        return RendezvousError(
+            f"The port {self.connection.where} is in use by a job that already has all its ranks. Either two processes "
             f"claim rank {self.rank}, or it is another job and MASTER_PORT must be set to a free port."
         )
 
     def _await(self, name: str, seconds: float) -> bool:
         """Whether the key appeared in time. A failure sets every key that a rank can be waiting for."""
-        store, key = self.venue.store, self._key(name)
+        store, key = self.connection.store, self._key(name)
         try:
             call_with_deadline(lambda: store.wait([key], timedelta(seconds=seconds + GRACE)), seconds)
         except TimeoutError:
@@ -187,71 +206,71 @@ class Meeting:
 
     def _arrivals(self) -> int:
         with suppress(RuntimeError):
-            return self.venue.store.add(f"{self.prefix}/0/count", 0)
+            return self.connection.store.add(f"{self.prefix}/0/count", 0)
         return 1
 
-    def _judge(self, judge: Callable[[list[Card]], Verdict] | None) -> None:
-        store = self.venue.store
+    def _publish_result(self, validate: Callable[[list[Payload]], RoundResult] | None) -> None:
+        store = self.connection.store
         try:
-            cards = parse_cards(store.get(self._key("cards")))
-            check_roster(cards, self.world_size)
-            if len(cards) != self.world_size:
-                raise ValueError("some cards are unreadable")
-            verdict = judge(cards) if judge else Verdict()
-            published = json.dumps({"common": verdict.common, "answers": bool(verdict.answers)})
+            payloads = parse_payloads(store.get(self._key("payloads")))
+            validate_ranks(payloads, self.world_size)
+            if len(payloads) != self.world_size:
+                raise ValueError("some payloads are unreadable")
+            result = validate(payloads) if validate else RoundResult()
+            published = json.dumps({"common": result.common, "answers": bool(result.answers)})
         except AcceleratorError as error:
             return self._fail(error)
         except Exception as error:
-            return self._fail(RendezvousError(f"Rank 0 could not settle the meeting: {describe(error)}"))
-        for rank, answer in enumerate(verdict.answers):
+            return self._fail(RendezvousError(f"Rank 0 could not complete the rendezvous: {describe(error)}"))
+        for rank, answer in enumerate(result.answers):
             store.set(self._key(f"answer/{rank}"), json.dumps(answer))
-        store.compare_set(self._key("verdict"), "", published)
+        store.compare_set(self._key("result"), "", published)
         return None
 
-    def _hold_inquest(self, task: str, seconds: float) -> None:
-        """The first rank to run out of time finds out who is missing, for all."""
-        store = call_with_deadline(self.venue.reconnect, CONNECT)
-        if store.add(self._key("inquest"), 1) > 1:
-            store.wait([self._key("verdict")], timedelta(seconds=CONNECT))
+    def _report_missing_ranks(self, task: str, seconds: float) -> None:
+        """The first rank that times out finds the missing ranks, and posts them as the round's result."""
+        store = call_with_deadline(self.connection.reconnect, CONNECT)
+        if store.add(self._key("reporter"), 1) > 1:
+            store.wait([self._key("result")], timedelta(seconds=CONNECT))
             return
-        cards = parse_cards(store.get(self._key("cards")))
-        missing = set(range(self.world_size)) - {card["rank"] for card in cards}
+        payloads = parse_payloads(store.get(self._key("payloads")))
+        missing = set(range(self.world_size)) - {payload["rank"] for payload in payloads}
         try:
-            check_roster(cards, self.world_size)
+            validate_ranks(payloads, self.world_size)
             raise RendezvousError(
                 f"Not every rank managed to {task} within {seconds:g} s; missing ranks: {list_ranks(missing or [0])}. "
                 "They have died, are stuck or never started: see their logs, or allow more time."
             )
         except RendezvousError as error:
-            self._fail(error, len(cards), store)
+            self._fail(error, len(payloads), store)
 
-    def _fail(self, error: AcceleratorError, audience: int | None = None, store: dist.Store | None = None) -> None:
-        verdict = json.dumps({"error": str(error), "type": type(error).__name__, "audience": audience})
+    def _fail(self, error: AcceleratorError, readers: int | None = None, store: dist.Store | None = None) -> None:
+        result = json.dumps({"error": str(error), "type": type(error).__name__, "readers": readers})
         with suppress(RuntimeError, TimeoutError):
-            store = store or call_with_deadline(self.venue.reconnect, CONNECT)
-            # The next round too, in case this one's verdict was given a moment ago.
+            store = store or call_with_deadline(self.connection.reconnect, CONNECT)
+            # The next round too, in case this one's result was posted a moment ago.
             for later in (0, 1):
-                store.compare_set(self._key("verdict", later), "", verdict)
+                store.compare_set(self._key("result", later), "", result)
                 store.set(self._key("full", later), "{}")
 
-    def _read_verdict(self) -> dict[str, Any]:
-        verdict = parse_object(self.venue.store.get(self._key("verdict")))
-        if verdict.get("moved") and self._round == 0:
-            raise _Moved
-        if "common" not in verdict:
-            audience = verdict.get("audience")
-            self.leave(audience if type(audience) is int else None)
-            kind = PlacementError if verdict.get("type") == "PlacementError" else RendezvousError
-            raise kind(verdict.get("error", f"Something else wrote into the store at {self.venue.where}."))
-        return verdict
+    def _read_result(self) -> dict[str, Any]:
+        result = parse_object(self.connection.store.get(self._key("result")))
+        if result.get("superseded") and self._round == 0:
+            raise _Superseded
+        if "common" not in result:
+            readers = result.get("readers")
+            self.leave(readers if type(readers) is int else None)
+            kind = PlacementError if result.get("type") == "PlacementError" else RendezvousError
+            raise kind(result.get("error", f"Something else wrote into the store at {self.connection.where}."))
+        return result
 
     @contextmanager
     def _store_errors(self) -> Iterator[None]:
         try:
             yield
         except (RuntimeError, TimeoutError) as error:
-            owner = "the launcher" if self.venue.outlives_workers else "rank 0"
+            owner = "the launcher" if self.connection.outlives_workers else "rank 0"
             raise RendezvousError(
-                f"Lost the store at {self.venue.where}: {owner}, which serves it, has exited or cannot be reached. "
-                "See its log."
+                f"Lost the store at {self.connection.where}: {owner}, which serves it, has exited or cannot be "
+                "reached. See its log."
             ) from error

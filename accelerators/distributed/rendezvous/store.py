@@ -1,4 +1,4 @@
-"""Where the ranks meet: torch's own store, served by rank 0 or by the launcher."""
+"""Connecting to the rendezvous store: torch's own, served by rank 0 or by the launcher."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _servers: dict[int, dist.Store] = {}
 
 
 @dataclass(frozen=True)
-class Venue:
+class StoreConnection:
     store: dist.Store
     reconnect: Callable[[], dist.Store]
     """Another connection, for use while the first is blocked in a wait."""
@@ -42,14 +42,14 @@ class Venue:
     """Whether this is a rank 0 that found another's store on its port."""
 
     def add_line(self, key: str, line: str) -> None:
-        """On a line of its own, even if junk is there already."""
+        """Append text on a line of its own, so that junk under the key cannot spoil it."""
         self.store.append(key, f"\n{line}\n")  # type: ignore[attr-defined]
 
 
-def open_venue(ranks: Ranks, seconds: float) -> Venue:
+def connect_store(ranks: Ranks, seconds: float) -> StoreConnection:
     if ranks.world_size == 1:
         own = dist.HashStore()
-        return Venue(own, lambda: own, "this process")
+        return StoreConnection(own, lambda: own, "this process")
     if ranks.master_addr is None or ranks.master_port is None:
         lacking = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in ranks.to_env()]
         raise RendezvousError(
@@ -79,12 +79,12 @@ def open_venue(ranks: Ranks, seconds: float) -> Venue:
             f"The port {where} is in use by a program that is not this job's rank 0. Set MASTER_PORT to a free one."
         ) from error
     store.set_timeout(timedelta(seconds=seconds))
-    return Venue(store, connect, where, address, serving, at_agent, port_taken)
+    return StoreConnection(store, connect, where, address, serving, at_agent, port_taken)
 
 
-def venue_of_default_group(ranks: Ranks) -> Venue:
+def store_of_default_group(ranks: Ranks) -> StoreConnection:
     store = dist.distributed_c10d._get_default_store()
-    return Venue(
+    return StoreConnection(
         store,
         getattr(store, "clone", lambda: store),
         "the store of the existing process group",
@@ -134,7 +134,7 @@ def _serve(port: int, seconds: float) -> bool:
 
 
 def _await_listener(host: str, port: int, left: float, seconds: float) -> None:
-    """torch's own retries cannot be interrupted, and pause for up to a second."""
+    """Wait until the port accepts connections. torch's own retries cannot be interrupted, and are slow."""
     for _ in attempts(left):
         try:
             with socket.create_connection((host, port), timeout=min(GRACE, seconds)) as probe:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from accelerators.dtypes import DTypePolicy
+from accelerators.protocol import Device
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _UNUSED_TAG = 2**30 + 1
@@ -18,72 +20,121 @@ _UNUSED_TAG = 2**30 + 1
 _recent_work: deque[Any] = deque(maxlen=2)
 
 
-class WireError(Exception):
+class BackendError(Exception):
     """The backend failed; its own error is the cause."""
 
 
-class Wire:
-    """torch.distributed's default group. Every operation may overwrite its argument."""
+class Pending:
+    """A collective that has been started."""
 
-    def __init__(self, policy: DTypePolicy) -> None:
-        self.policy = policy
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+    def __init__(self, work: Any) -> None:
+        self._work = work
+
+    def wait(self) -> None:
+        if self._work is not None:
+            _recent_work.append(self._work)
+            try:
+                self._work.wait()
+            except RuntimeError as error:
+                raise BackendError from error
+
+
+class Communicator:
+    """Collectives that may overwrite their argument. This base class serves a group of one, where nothing is sent."""
+
+    def __init__(self, policy: DTypePolicy, rank: int = 0, size: int = 1) -> None:
+        self.policy, self.rank, self.size = policy, rank, size
 
     def reduce(self, flat: torch.Tensor, op: str) -> torch.Tensor:
-        self._run(self._reduce, flat, _OPS[op])
+        self.start_reduce(flat, op).wait()
         return flat
+
+    def start_reduce(self, flat: torch.Tensor, op: str) -> Pending:
+        """`flat` holds the result once `wait()` has returned."""
+        return _start(self._reduce, flat, _OPS[op])
 
     def gather(self, flat: torch.Tensor) -> torch.Tensor:
         """One row per rank."""
-        rows = [torch.empty_like(flat) for _ in range(self.size)]
-        self._run(self._gather, flat, rows)
-        return torch.stack(rows)
+        rows = flat.new_empty(self.size * len(flat))
+        _start(self._gather, flat, rows).wait()
+        return rows.view(self.size, len(flat))
 
     def broadcast(self, flat: torch.Tensor, src: int) -> torch.Tensor:
-        self._run(self._broadcast, flat, src)
+        _start(self._broadcast, flat, src).wait()
         return flat
 
-    def _run(self, operation: Any, flat: torch.Tensor, argument: object) -> None:
-        # Some backends refuse an empty tensor.
-        if flat.numel():
-            try:
-                if work := operation(flat, argument):
-                    _recent_work.append(work)
-                    work.wait()
-            except RuntimeError as error:
-                raise WireError from error
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.cpu()
 
     def _reduce(self, flat: torch.Tensor, op: Any) -> Any:
-        return dist.all_reduce(flat, op, async_op=flat.is_cpu)
+        return None
 
-    def _gather(self, flat: torch.Tensor, rows: list[torch.Tensor]) -> Any:
-        return dist.all_gather(rows, flat, async_op=flat.is_cpu)
+    def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> Any:
+        rows.copy_(flat)
 
     def _broadcast(self, flat: torch.Tensor, src: int) -> Any:
-        return dist.broadcast(flat, src, async_op=flat.is_cpu)
+        return None
 
 
-class SideWire(Wire):
-    """A gloo group beside the default one, built directly because vendors replace `dist.new_group`."""
+class DeviceCommunicator(Communicator):
+    """Any process group of the device's backend."""
 
-    def __init__(self, store: dist.Store, timeout: timedelta) -> None:
-        super().__init__(DTypePolicy())
+    def __init__(self, device: Device, process_group: dist.ProcessGroup) -> None:
+        super().__init__(device.dtypes, dist.get_rank(process_group), dist.get_world_size(process_group))
+        self._device, self._group = device, process_group
+        self._compiles = device.static_shapes
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A read alone leaves a lazy graph pending, so its work would run again, inside a graph of a new shape.
+        self._device.mark_step()
+        return tensor.cpu()
+
+    def _reduce(self, flat: torch.Tensor, op: Any) -> None:
+        dist.all_reduce(flat, op, self._group)
+
+    def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> None:
+        if self._compiles:
+            # One operation, where a gather into a list adds a slice and a copy to the graph for every rank.
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            gather(rows, flat, self._group)
+        else:
+            parts = [torch.empty_like(flat) for _ in range(self.size)]
+            dist.all_gather(parts, flat, self._group)
+            torch.cat(parts, out=rows)
+
+    def _broadcast(self, flat: torch.Tensor, src: int) -> None:
+        dist.broadcast(flat, dist.get_global_rank(self._group, src), self._group)
+
+
+class GlooCommunicator(Communicator):
+    """A gloo group between the hosts' processors, built directly because vendors replace `dist.new_group`."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(DTypePolicy(), rank, size)
         try:
-            self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
         except RuntimeError as error:
-            raise WireError from error
+            raise BackendError from error
 
     def _reduce(self, flat: torch.Tensor, op: Any) -> Any:
         return self.gloo.allreduce(flat, op)
 
-    def _gather(self, flat: torch.Tensor, rows: list[torch.Tensor]) -> Any:
-        return self.gloo.allgather([rows], [flat])
+    def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> Any:
+        return self.gloo.allgather([list(rows.chunk(self.size))], [flat])
 
     def _broadcast(self, flat: torch.Tensor, src: int) -> Any:
         return self.gloo.broadcast(flat, src)
 
 
-def sever(gloo: Any) -> None:
+def _start(operation: Callable[[torch.Tensor, Any], Any], flat: torch.Tensor, argument: object) -> Pending:
+    try:
+        # Some backends refuse an empty tensor.
+        return Pending(operation(flat, argument) if flat.numel() else None)
+    except RuntimeError as error:
+        raise BackendError from error
+
+
+def abort_gloo(gloo: Any) -> None:
     """Close a gloo group's connections, so that ranks waiting on this one fail at once.
 
     gloo has no abort, but closes all its connections when a receive times out.
@@ -91,4 +142,4 @@ def sever(gloo: Any) -> None:
     for peer in range(gloo.size()):
         if peer != gloo.rank():
             with suppress(RuntimeError):
-                gloo.recv([torch.zeros(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                gloo.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

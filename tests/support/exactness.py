@@ -1,15 +1,10 @@
-"""Every collective against exact arithmetic in Python, on seeded random data. Run by each rank of a job."""
+"""Every collective against exact arithmetic in Python, on seeded random data."""
 
 import math
-import random
 import struct
-import sys
-import warnings
 from fractions import Fraction
 
 import torch
-
-from accelerators import get_device
 
 INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -42,11 +37,11 @@ class Case:
             return rng.choice([math.nan, math.inf, -math.inf, -0.0])
         if adding:  # These add up exactly in float32, in any order.
             return rng.randint(-127, 127) / 2 ** rng.randrange(8)
-        ordinary = torch.tensor(rng.uniform(-9, 9), dtype=torch.float64).to(self.stored).item()
+        ordinary = torch.tensor(rng.uniform(-9, 9), dtype=torch.float64, device="cpu").to(self.stored).item()
         return rng.choice([limits.max, limits.min, limits.tiny, 1 + limits.eps, ordinary])
 
     def tensor(self, group):
-        tensor = torch.tensor(self.values[group.rank], dtype=self.dtype).reshape(self.shapes[group.rank])
+        tensor = torch.tensor(self.values[group.rank], dtype=self.dtype, device="cpu").reshape(self.shapes[group.rank])
         wide = torch.stack([tensor, tensor], -1) if self.strided else tensor
         wide = group.device.to(wide) if self.on_device else wide
         return wide[..., 1] if self.strided else wide
@@ -59,7 +54,7 @@ class Case:
             return self.dtype, [math.nan if any(x != x for x in each) else pick(each) for each in columns]
         if self.dtype.is_floating_point:
             exact = [sum(each) / (size if op == "mean" else 1) for each in columns]
-            return self.dtype, torch.tensor(exact, dtype=torch.float64).to(self.stored).tolist()
+            return self.dtype, torch.tensor(exact, dtype=torch.float64, device="cpu").to(self.stored).tolist()
         if op == "mean":
             return torch.float32, [float(Fraction(sum(each), size)) for each in columns]
         if self.dtype == torch.bool:
@@ -128,14 +123,3 @@ def run_round(group, rng):
         assert repr(found) == repr((exact(ints), exact(floats))), (op, ints, floats, found)
     assert group.broadcast([ints[group.rank], floats[group.rank]], src) == [ints[src], floats[src]]
     assert group.all_gather(floats[group.rank]).tolist() == floats
-
-
-def main(rounds):
-    warnings.simplefilter("ignore")
-    with get_device().init_process_group(timeout=200) as group:
-        for seed in range(rounds):
-            run_round(group, random.Random(f"{group.world_size} {seed}"))
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]))

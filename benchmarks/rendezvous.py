@@ -1,4 +1,4 @@
-"""The meeting's traffic as the job grows: ranks are threads, each with its own connection to one real store."""
+"""The rendezvous's traffic as the job grows: ranks are threads, each with its own connection to one real store."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def measure() -> Iterator[Figure]:
     few, many = traffic(_FEW), traffic(_MANY)
     for index, what in enumerate(("operations", "bytes")):
         detail = f"{few[index]:,} at {_FEW} ranks, {many[index]:,} at {_MANY}"
-        yield Figure(f"The meeting, store {what}", many[index] / few[index], "x for 10 x the ranks", 12, detail)
+        yield Figure(f"The rendezvous, store {what}", many[index] / few[index], "x for 10 x the ranks", 12, detail)
 
 
 class _CountingStore:
@@ -43,9 +43,10 @@ def traffic(world_size: int) -> tuple[int, int]:
     import torch.distributed as dist
 
     from accelerators import Host, Ranks, get_device
-    from accelerators.distributed.bootstrap import meet
-    from accelerators.distributed.rendezvous.rounds import Meeting
-    from accelerators.distributed.rendezvous.store import Venue
+    from accelerators._runtime.activation import Activation
+    from accelerators.distributed.bootstrap import place_ranks
+    from accelerators.distributed.rendezvous.rounds import Rendezvous
+    from accelerators.distributed.rendezvous.store import StoreConnection
 
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
@@ -61,11 +62,13 @@ def traffic(world_size: int) -> tuple[int, int]:
     def attend(rank: int, store: Any) -> None:
         if rank:
             opened.wait()  # Before that a rank polls, which depends on time and not on the size of the job.
-        meeting = Meeting(Venue(store, connect, "the store"), rank, world_size, None, patience.total_seconds())
-        meet(meeting, device, Ranks(rank, world_size))
-        meeting.round("activate")
-        meeting.round("start the backend")
-        meeting.leave(tally="started")
+        rendezvous = Rendezvous(
+            StoreConnection(store, connect, "the store"), rank, world_size, None, patience.total_seconds()
+        )
+        place_ranks(rendezvous, device, Activation(device), Ranks(rank, world_size))
+        rendezvous.round("activate")
+        rendezvous.round("start the backend")
+        rendezvous.leave(counter="started")
 
     stores = [connect() for _ in range(world_size)]
     with ThreadPoolExecutor(world_size) as pool:
