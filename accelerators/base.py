@@ -13,6 +13,7 @@ from accelerators._interfaces.driver import require_available
 from accelerators._runtime.activation import Activation
 from accelerators._runtime.state import default_group_exists, live_group
 from accelerators._utils.messages import describe
+from accelerators._utils.overrides import adapt_overrides
 from accelerators.dtypes import DTypePolicy
 from accelerators.errors import ArgumentError, PlacementError, RendezvousError
 from accelerators.host import Host
@@ -61,6 +62,7 @@ class BaseDevice(ABC):
         super().__init_subclass__(**options)
         if not getattr(cls.probe, "__isabstractmethod__", False) and not hasattr(cls.probe, "_guarded"):
             cls.probe = _guard(cls.probe)  # type: ignore[method-assign,assignment]
+        adapt_overrides(cls)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -283,25 +285,32 @@ class BaseDevice(ABC):
         closure: Callable[[], Any] | None = None,
         *,
         scaler: torch.amp.GradScaler | None = None,
+        zero_grad: bool = False,
     ) -> Any:
+        import torch
+
         if scaler is None:
             result = optimizer.step() if closure is None else optimizer.step(closure)
         else:
+            from accelerators._ops.step import scaled_step
+
             # GradScaler takes no closure, since it must see the gradients before the update.
             result = closure() if closure else None
-            scaler.step(optimizer)
-            scaler.update()
+            scaled_step(scaler, optimizer)
+        torch.clear_autocast_cache()  # A surrounding torch.autocast would go on using its casts of the old weights.
+        if zero_grad:
+            optimizer.zero_grad()  # Before the mark, so that the gradients are not outputs of a lazy graph.
         self.mark_step()
         return result
 
     def mark_step(self) -> None:
         self._bound()
 
-    def recompute(self, function: Callable[..., T], *args: Any) -> T:
-        self._bound()
-        from torch.utils.checkpoint import checkpoint
+    def recompute(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        device = self._bound()
+        from accelerators._ops.recompute import recompute
 
-        return cast(T, checkpoint(function, *args, use_reentrant=False))
+        return recompute(device, function, args, kwargs)
 
     def synchronize(self) -> None:
         self._bound()

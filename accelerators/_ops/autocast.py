@@ -25,4 +25,5 @@ def autocast_maker(
         # torch would only warn, and go on in full precision.
         choices = "".join(f"{choice} or " for choice in offered)
         raise DTypeError(f"{device_name} has no autocast to {name or 'any dtype'}. Use {choices}enabled=False.")
-    return partial(torch.autocast, device_type, dtype_named(name), enabled)
+    # torch's cache of cast weights misses any update inside the block, and a cast cached under no_grad has no gradient.
+    return partial(torch.autocast, device_type, dtype_named(name), enabled, cache_enabled=False)
