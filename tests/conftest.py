@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -44,6 +45,21 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.hookimpl(wrapper=True)
+def _undo_torch_xlas_variables():
+    """The frameworks import torch_xla, which writes variables that would reach every later test's processes."""
+    before = None if "torch_xla" in sys.modules else dict(os.environ)
+    try:
+        return (yield)
+    finally:
+        if before is not None and "torch_xla" in sys.modules:
+            os.environ.clear()
+            os.environ.update(before)
+
+
+pytest_collection = pytest_fixture_setup = pytest_runtest_call = _undo_torch_xlas_variables
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerators import Host, SnapshotError, list_devices
-from accelerators._hosts.recording import RecordingHost
+from accelerators.host._recording import RecordingHost
 
 SNAPSHOT = {
     "version": 1,

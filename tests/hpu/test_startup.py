@@ -5,7 +5,7 @@ import textwrap
 
 from support.hpu import simulate
 from support.mpi import OPENMPI
-from support.processes import python, require_programs, run
+from support.processes import free_port, python, rank_env, require_programs, run
 
 _PRELUDE = """
 import json, os, warnings
@@ -68,7 +68,7 @@ def test_lists_and_untidy_switches_reach_the_vendor():
         report([each.dtype for each in results], messages, is_lazy(), os.environ["HLS_MODULE_ID"], "RANK" in os.environ)
     """
     env = {"PT_HPU_LAZY_MODE": "0\r", "HABANA_VISIBLE_MODULES": "5, 4"}
-    ((dtypes, warned, *rest),) = simulate("gaudi2-lazy", script(body), env)
+    ((dtypes, warned, *rest),) = simulate("gaudi2-lazy", script(body), env, interpreter=True)
     assert dtypes == ["torch.bfloat16", "torch.float32", "torch.float32"]
     assert "no operator named adddmm," in warned
     assert rest == [False, "5", False]
@@ -77,21 +77,29 @@ def test_lists_and_untidy_switches_reach_the_vendor():
 def test_two_ranks_on_one_card_are_told_why(tmp_path):
     body = """
         os.environ["PT_ENABLE_INT64_SUPPORT"] = "1"
-        at_the_meeting = refusal(device.init_process_group)
+        at_the_rendezvous = refusal(device.init_process_group)
         import torch
         store = torch.distributed.FileStore(os.environ["STORE"], 2)
         alone = refusal(device.activate)
         store.set(os.environ["RANK"], "tried")
         store.wait(["0", "1"])
-        report(at_the_meeting, alone or device.to(torch.tensor(2**40)).item())
+        report(at_the_rendezvous, alone or device.to(torch.tensor(2**40)).item())
     """
     env = {"HLS_MODULE_ID": 3, "HABANA_VISIBLE_MODULES": "2,3", "STORE": tmp_path / "store"}
     winner, loser = sorted(simulate("gaudi2-lazy", script(body), env, env), key=lambda found: str(found[1]))
-    for at_the_meeting, _ in (winner, loser):
-        assert "PlacementError" in at_the_meeting
-        assert "HLS_MODULE_ID=3" in at_the_meeting
+    for at_the_rendezvous, _ in (winner, loser):
+        assert "PlacementError" in at_the_rendezvous
+        assert "HLS_MODULE_ID=3" in at_the_rendezvous
     assert winner[1] == 2**40
     assert "could not claim module 3" in loser[1]
+
+
+def test_a_rank_that_is_shown_only_its_own_module_can_import_torch_through_the_plugin():
+    body = """
+        report(str(device.torch_device), os.environ["HLS_MODULE_ID"])
+    """
+    env = rank_env(1, 2, free_port()) | {"HABANA_VISIBLE_MODULES": 2}
+    assert simulate("gaudi3-eager", script(body), env, interpreter=True) == [["hpu:0", "2"]]
 
 
 def test_under_mpirun_with_torch_imported_first():

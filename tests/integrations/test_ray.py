@@ -119,7 +119,7 @@ def test_lightning_trains_inside_the_workers(eager):
 
 
 def test_a_device_without_precompilation_says_so():
-    from accelerators.integrations._ray_worker import configure
+    from accelerators.integrations._ray.worker import configure
 
     ranks = {"world_rank": 0, "world_size": 1, "local_rank": 0, "local_world_size": 1, "node_rank": 0}
     context = mock.Mock(**{f"get_{name}.return_value": value for name, value in ranks.items()})
@@ -147,7 +147,7 @@ def test_the_configuration_takes_a_name_and_leaves_the_backend_to_the_device():
 
 
 def test_claims_are_judged_node_by_node():
-    from accelerators.integrations._ray_worker import Claim, check_claims
+    from accelerators.integrations._ray.worker import Claim, check_claims
 
     def claim(node, physical, assigned, device="neuron", named=False):
         ids = {"neuron_cores": [assigned]} if assigned else {}
@@ -160,7 +160,7 @@ def test_claims_are_judged_node_by_node():
     with pytest.raises(PlacementError, match="only the CPU is usable"):
         check_claims([claim(0, None, "0", "cpu")], CORE)
 
-    with mock.patch("accelerators.integrations._ray_worker._logger") as logger:
+    with mock.patch("accelerators.integrations._ray.worker._logger") as logger:
         check_claims([claim(0, "0", None)], {"a stranger's": 1})
         logger.warning.assert_not_called()
         check_claims([claim(0, "0", None)], {"CPU": 1})

@@ -2,7 +2,7 @@
 
 import pytest
 
-from accelerators._ranks import get_job_id
+from accelerators.launchers._detect import get_job_id
 from support import launchers as by
 from support.launchers import descendant_of, host_with, ranks_of
 

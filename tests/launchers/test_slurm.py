@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerators import Ranks
-from accelerators.launchers._slurm_lists import node_names, task_counts
+from accelerators.launchers._hostlist import node_names, task_counts
 from support.launchers import descendant_of, ranks_of, sbatch, srun
 
 

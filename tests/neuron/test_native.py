@@ -4,6 +4,8 @@ import pytest
 
 from support.neuron import VISIBLE, run_simulated, start_simulated
 
+pytestmark = pytest.mark.presets
+
 RECOMPUTE = """
     def disturbance(recompute, device):
         '''Whether checkpointing changes a dropout's gradient, and whether it changes the CPU's next number.'''
@@ -46,6 +48,7 @@ def plain():
     return run_simulated("trn2-native", RECOMPUTE + script, *[{VISIBLE: "8-11"}] * 2)
 
 
+@pytest.mark.quick
 def test_importing_torch_loads_the_stack_and_the_group_picks_the_core(plain):
     assert [(each["loaded"], each["core"], each["device"]) for each in plain] == [
         (True, "8", "neuron:0"),
@@ -54,15 +57,18 @@ def test_importing_torch_loads_the_stack_and_the_group_picks_the_core(plain):
     assert all("out of range" in each["other"] for each in plain)
 
 
+@pytest.mark.quick
 def test_plain_torch_gets_wrong_numbers(plain):
     for each in plain:
         assert (each["total"], each["zero"], each["wide"]) == (2**24, "0.0", 6)
 
 
+@pytest.mark.quick
 def test_plain_torch_cannot_replay_random_numbers(plain):
     assert [(each["redrawn"], each["disturbed"]["gradient"]) for each in plain] == [(False, True)] * 2
 
 
+@pytest.mark.quick
 def test_the_backend_refuses_host_tensors_and_empty_ones(plain):
     assert all("cpu" in each["host"] and "empty" in each["empty"] for each in plain)
 
@@ -149,7 +155,7 @@ def ours():
         redrawn=draws == [torch.rand(2).tolist(), torch.rand(2, device=device.torch_device).tolist()],
     )
     """
-    return run_simulated("trn2-native", RECOMPUTE + script, {VISIBLE: 7}, {VISIBLE: 4})
+    return run_simulated("trn2-native", RECOMPUTE + script, {VISIBLE: 7}, {VISIBLE: 4}, interpreter=True)
 
 
 def test_ranks_keep_their_cores_and_sum_exactly_in_one_group_after_another(ours):

@@ -2,7 +2,8 @@ import pytest
 
 from accelerators import AcceleratorError
 from support.neuron import VISIBLE, job, neuron, run_simulated, torchrun_env
-from support.processes import CLI, run, run_ranks
+from support.processes import CLI, run
+from support.scripts import run_script_ranks
 
 TRAINING = """
 import sys
@@ -54,7 +55,7 @@ def test_the_real_run_finds_every_graph_compiled(tmp_path):
     assert not (tmp_path / "unused").exists()
     assert not list(temporary.glob("neuron-*"))
 
-    for rank in run_ranks(script, 2, tmp_path, env=env | {"ACCELERATORS_SIMULATE": "trn1-xla"}):
+    for rank in run_script_ranks(script, [env] * 2, tmp_path, preset="trn1-xla"):
         rank.check()
     assert sorted(cache.glob("*/MODULE_*")) == graphs
     assert (tmp_path / "seen1").read_text() == repr([(False, False)] * 2)

@@ -78,13 +78,13 @@ def _reap(pid, kill):
     return os.waitstatus_to_exitcode(status) if ended else None
 
 
-def _become_new_process(env, cwd, output):
+def _become_new_process(env, cwd, stdout, stderr):
     """Leave this fork as it would be had it started with those variables and then imported torch."""
     import torch
 
-    with open(output, "ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    for descriptor, path in ((1, stdout), (2, stderr)):
+        with open(path, "ab") as file:
+            os.dup2(file.fileno(), descriptor)
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.reduction import send_handle
@@ -64,7 +65,7 @@ class _Server:
             if preload:
                 _server(()).fork("server", [name for each in preload for name in _PRELOADS.get(each, [each])], theirs)
             else:
-                env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", PADDING: "x" * 2**15}
+                env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", PADDING: "x" * 100_000}
                 atexit.register(_start_python("server", theirs, *_ALWAYS, env=env, cwd=tempfile.gettempdir()).wait)
         atexit.register(self._connection.close)
 
@@ -88,13 +89,20 @@ def _start_python(role, connection, *arguments, **options):
     )
 
 
+def temporary_file(owner):
+    """A text file to read a child's output from, which lasts as long as its owner."""
+    file = tempfile.NamedTemporaryFile("r", prefix="rank-", errors="replace")  # noqa: SIM115
+    weakref.finalize(owner, file.close)
+    return file
+
+
 class Worker:
     """A process, in a session of its own, that runs the functions sent to it. An `env` value of None unsets."""
 
-    def __init__(self, env=None, *, cwd=None, preload=(), interpreter=False):
+    def __init__(self, env=None, *, cwd=None, preload=(), interpreter=False, stderr=None):
         env = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
         cwd = str(cwd or tempfile.gettempdir())  # Away from the checkout, so that the installed package is tested.
-        self._output = tempfile.NamedTemporaryFile("r", prefix="rank-", errors="replace")  # noqa: SIM115
+        self._output = temporary_file(self)
         self.connection, theirs = Pipe()
         self._popen = None
         with theirs, open(self._output.name, "ab") as output:
@@ -105,7 +113,7 @@ class Worker:
                 # Where torch_xla is installed, the frameworks import it.
                 names = () if importlib.util.find_spec("torch_xla") else preload
                 self._server = _server((names,) if isinstance(names, str) else tuple(names))
-                self.pid = self._server.fork("child", (env, cwd, output.name), theirs)
+                self.pid = self._server.fork("child", (env, cwd, output.name, stderr or output.name), theirs)
 
     def send(self, function, *arguments, last=False):
         """Start a call. After the last, the process ends."""

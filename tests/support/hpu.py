@@ -1,13 +1,7 @@
 """Snapshots of Gaudi machines, and jobs on the simulated ones."""
 
-import json
-import re
-import traceback
-
-import pytest
-
 from accelerators import Host, Ranks, list_devices
-from support.processes import Process, free_port, python, rank_env, wait_all
+from support.scripts import run_script_ranks
 
 LAZY = {"habana-torch-plugin": "1.20.0.543", "torch": "2.6.0+hpu_1.20.0-543.git4952fce"}
 EAGER = {"habana-torch-plugin": "1.23.0.695", "torch": "2.9.0+hpu_1.23.0-695.git8598e6d"}
@@ -49,25 +43,6 @@ def local(rank, size, launcher="slurm"):
     return Ranks(rank, size, rank, size, launcher=launcher)
 
 
-def simulate(preset, script, *envs, arguments=()):
+def simulate(preset, script, *envs, **options):
     """Run a script once for each set of variables, as the ranks of one job, and return the JSON that each printed."""
-    port, command, ranks = free_port(), python(script, *arguments), []
-    for rank, env in enumerate(envs):
-        identity = rank_env(rank, len(envs), port) if len(envs) > 1 else {}
-        ranks.append(Process(command, {"ACCELERATORS_SIMULATE": preset} | identity | env))
-    return [finished.json() for finished in wait_all(ranks)]
-
-
-def checks_in(script):
-    return re.findall(r"^def (check_\w+)", script.read_text(), re.MULTILINE)
-
-
-def run_checks(namespace):
-    """In a script: call its `check_` functions in order, and print the traceback of each, or null."""
-    failures = dict.fromkeys(name for name in namespace if name.startswith("check_"))
-    for name in failures:
-        try:
-            namespace[name]()
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-    print(json.dumps(failures))
+    return [rank.json() for rank in run_script_ranks(script, envs, preset=preset, **options)]

@@ -3,7 +3,8 @@
 import textwrap
 
 from accelerators import Host, Ranks, list_devices
-from support.processes import Process, free_port, python, rank_env, wait_all
+from support.processes import wait_all
+from support.scripts import start_script_ranks
 
 XLA = {"torch": "2.9.0+cpu", "torch-xla": "2.9.0", "torch-neuronx": "2.9.0.2.15.32035", "libneuronxla": "2.2.14584.0"}
 NATIVE = {"torch": "2.14.0+cpu", "torch-neuronx": "2.14.3.0.4527"}
@@ -62,14 +63,11 @@ def report(**facts):
 """
 
 
-def start_simulated(preset, script, *envs):
+def start_simulated(preset, script, *envs, **options):
     """Start a script once for each set of variables, as the ranks of one job."""
-    port, command = free_port(), python(PRELUDE + textwrap.dedent(script))
-    identities = [rank_env(rank, len(envs), port) if len(envs) > 1 else {} for rank in range(len(envs))]
-    simulated = {"ACCELERATORS_SIMULATE": preset}
-    return [Process(command, simulated | identity | env) for identity, env in zip(identities, envs, strict=True)]
+    return start_script_ranks(PRELUDE + textwrap.dedent(script), envs, preset=preset, **options)
 
 
-def run_simulated(preset, script, *envs):
+def run_simulated(preset, script, *envs, **options):
     """What each rank of such a job reported."""
-    return [finished.json() for finished in wait_all(start_simulated(preset, script, *envs))]
+    return [finished.json() for finished in wait_all(start_simulated(preset, script, *envs, **options))]

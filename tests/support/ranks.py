@@ -36,6 +36,7 @@ env         Variables for all ranks, or a list with those of each. A value of No
 preload     "transformers", "lightning" or a module's name, to import once for all jobs instead of once in each rank.
             It is ignored where torch_xla is installed, because the frameworks import that.
 setup       A function that each rank calls once, before its first test.
+fresh       True for new ranks that end with the test.
 
 Tests with the same preset and options share live ranks, even across files, so leave the process as you found it.
 After a failure, a death or a timeout the ranks are killed, and the next test gets new ones.
@@ -53,6 +54,7 @@ Nothing is started for the function, and the test marks itself `presets` or `xla
 Every rank is forked from a server that has imported torch, and runs torch's backend autoload once its variables are
 set. So it is like a script whose first line is `import torch`, except that the ranks share a hash seed and skip
 `atexit`. Where that matters, pass `interpreter=True` to these four, or run a script with `support.processes`.
+To run a whole script, such as an example, in such forks, see `support.scripts`.
 """
 
 import functools
@@ -96,12 +98,12 @@ _live = {}  # In pytest: each job's workers, the least recently used first.
 class Job:
     """Ranks that start at their first use, and stay alive for later tests."""
 
-    def __init__(self, preset="cpu", world_size=None, *, env=None, preload=(), setup=None):
+    def __init__(self, preset="cpu", world_size=None, *, env=None, preload=(), setup=None, fresh=False):
         world_size = world_size or (4 if preset == "tpu-v6e-native" else 2)
         self.preset, self.world_size = preset, world_size
         self._envs = env if isinstance(env, list) else [env or {}] * world_size
-        self._preload, self._setup = preload, setup
-        self._key = (preset, repr([sorted(each.items()) for each in self._envs]), repr(preload), setup)
+        self._preload, self._setup, self._fresh = preload, setup, fresh
+        self._key = (preset, repr([sorted(each.items()) for each in self._envs]), repr(preload), setup, fresh)
 
     def __repr__(self):
         return f"Job({self.preset!r}, {self.world_size})"
@@ -122,6 +124,8 @@ class Job:
                 if output := worker.read_output():
                     print(f"--- rank {rank} ---\n{output}")
         _live[self._key] = workers
+        if self._fresh:
+            self.close()
         return values
 
     def close(self):

@@ -1,15 +1,6 @@
-"""Snapshots of TPU machines, and files of checks that run on every rank of a simulated job."""
-
-import json
-import re
-import sys
-import traceback
-from pathlib import Path
-
-import pytest
+"""Snapshots of TPU machines."""
 
 from accelerators import Host, Ranks, list_devices
-from support.processes import Process, free_port, python, rank_env, wait_all
 
 XLA = {"torch": "2.9.0+cpu", "torch-xla": "2.9.0", "libtpu": "0.0.21"}
 NATIVE = {"torch": "2.13.0+cpu", "torch-tpu": "0.2.0", "libtpu": "0.0.50"}
@@ -50,37 +41,3 @@ def tpu(*args, **options):
 def job(rank, size, per_host=None):
     per_host = per_host or size
     return Ranks(rank, size, rank % per_host, per_host, rank // per_host, "127.0.0.1", 29500, "slurm")
-
-
-def run_on_preset(preset, script, *envs):
-    """Run a script as one rank for each set of variables, and return the JSON that each printed last."""
-    port = free_port()
-    common = {"ACCELERATORS_SIMULATE": preset, "PJRT_DEVICE": None, "PYTHONPATH": Path(__file__).parents[1]}
-    identities = [rank_env(rank, len(envs), port) if len(envs) > 1 else {} for rank in range(len(envs))]
-    ranks = [Process(python(script), common | identity | env) for identity, env in zip(identities, envs, strict=True)]
-    return [finished.json() for finished in wait_all(ranks)]
-
-
-def checks_in(script):
-    return re.findall(r"^def (check_\w+)", script.read_text(), re.MULTILINE)
-
-
-def run_checks(namespace):
-    """Call a script's `check_` functions in order. Returns each one's traceback, or None."""
-    failures = dict.fromkeys(name for name in namespace if name.startswith("check_"))
-    for name in failures:
-        print(name, file=sys.stderr)
-        try:
-            namespace[name]()
-        except (Exception, pytest.fail.Exception):
-            failures[name] = traceback.format_exc()
-    return failures
-
-
-def report(value):
-    print(json.dumps(value), flush=True)
-
-
-def assert_passed(failures_by_rank, check):
-    for rank, failures in enumerate(failures_by_rank):
-        assert failures[check] is None, f"On rank {rank}:\n{failures[check]}"

@@ -4,11 +4,15 @@ import os
 from unittest import mock
 
 import pytest
-from torch_xla._internal import tpu as vendor
 
 from accelerators import Peer, PlacementError, Ranks
 from accelerators.xla import XLADevice
-from support.tpu import job, report, run_checks, tpu
+from accelerators_tpu._hardware import _BY_DEVICE_ID
+from support.ranks import on_ranks
+from support.tpu import job, tpu
+
+without_simulator = on_ranks(None, world_size=1, env={"PJRT_DEVICE": "CPU"})
+pytestmark = pytest.mark.xla
 
 SLICES = [  # The type, its generation, devices per host, hosts, and the bounds of hosts and of a host's chips.
     ("v4-8", "v4", 4, 1, "1,1,1", "2,2,1"),
@@ -20,6 +24,13 @@ SLICES = [  # The type, its generation, devices per host, hosts, and the bounds 
     ("tpu7x-8", "7x", 8, 1, "1,1,1", "2,2,1"),
     ("tpu7x-16", "7x", 8, 2, "1,1,2", "2,2,1"),
 ]
+
+
+def offline_vendor(monkeypatch):
+    from torch_xla._internal import tpu as vendor
+
+    monkeypatch.setattr(vendor, "_get_metadata", mock.Mock(side_effect=AssertionError("asked the metadata server")))
+    return vendor
 
 
 def written_by(function, env, *args):
@@ -38,7 +49,9 @@ def written_by_us(device, ranks, agreed, env):
     return written_by(activate, env)
 
 
-def check_every_rank_of_a_slice_gets_what_torch_xla_would_give_it():
+@without_simulator
+def test_every_rank_of_a_slice_gets_what_torch_xla_would_give_it(monkeypatch):
+    vendor = offline_vendor(monkeypatch)
     for kind, generation, per_host, hosts, host_bounds, chip_bounds in SLICES:
         names = [f"10.0.0.{host}" for host in range(hosts)]
         pod = {"TPU_SKIP_MDS_QUERY": "true", "TPU_ACCELERATOR_TYPE": kind, "TPU_WORKER_HOSTNAMES": ",".join(names)}
@@ -60,20 +73,24 @@ def check_every_rank_of_a_slice_gets_what_torch_xla_would_give_it():
             assert {name: ours.get(name) for name in theirs} == theirs, (kind, ranks)
 
 
-def check_one_process_gets_what_torch_xla_would_give_it():
+@without_simulator
+def test_one_process_gets_what_torch_xla_would_give_it(monkeypatch):
+    vendor = offline_vendor(monkeypatch)
     theirs = written_by(vendor.configure_one_chip_topology, {})
     assert len(theirs) == 3
     assert theirs.items() <= written_by_us(tpu(), Ranks(), {}, {}).items()
 
 
-def check_we_know_every_chip_that_torch_xla_knows():
-    from accelerators_tpu._hardware import _BY_DEVICE_ID
-
+@without_simulator
+def test_we_know_every_chip_that_torch_xla_knows(monkeypatch):
+    vendor = offline_vendor(monkeypatch)
     ours = {device_id for device_id, generation in _BY_DEVICE_ID.items() if "xla" in generation.oldest}
     assert ours == set(vendor._TPU_PCI_DEVICE_IDS) - {"0x0056"}  # That one is for its own tests.
 
 
-def check_a_slice_that_only_the_metadata_describes():
+@without_simulator
+def test_a_slice_that_only_the_metadata_describes(monkeypatch):
+    vendor = offline_vendor(monkeypatch)
     metadata = {
         "tpu-env": "ACCELERATOR_TYPE: v4-16\nWORKER_ID: '1'\n"
         "TPU_PROCESS_BOUNDS: 1,1,2\nTPU_CHIPS_PER_PROCESS_BOUNDS: 2,2,1",
@@ -84,8 +101,3 @@ def check_a_slice_that_only_the_metadata_describes():
         assert (ours["TPU_PROCESS_BOUNDS"], ours["CLOUD_TPU_TASK_ID"], ours["TPU_VISIBLE_CHIPS"]) == ("2,2,2", "6", "2")
         with pytest.raises(PlacementError, match="a mesh of 2,2,2, but this one has 4 ranks"):
             written_by_us(tpu(), job(2, 4, 2), {}, {})
-
-
-if __name__ == "__main__":
-    with mock.patch.object(vendor, "_get_metadata", side_effect=AssertionError("asked the metadata server")):
-        report(run_checks(globals()))

@@ -1,4 +1,4 @@
-"""Run by test_presets.py on two ranks, each shown one module as under Ray: the plugin's training members."""
+"""The plugin's training members, on two ranks that are each shown one module, as under Ray."""
 
 import copy
 import os
@@ -6,17 +6,20 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
 
-from accelerators import ArgumentError, DTypeError, get_device
-from support.hpu import run_checks
+from accelerators import ArgumentError, DTypeError
+from support.hpu import PRESETS
+from support.ranks import jobs, on_ranks
 
-device = get_device()
-group = device.init_process_group()
-LAZY = device.probe().stack == "lazy"
+LAZY = os.environ.get("ACCELERATORS_SIMULATE") == "gaudi2-lazy"
+# With such masks the plugin must be the one to load the bridge. test_startup.py has it import torch as well.
+COMMON = {"PT_HPU_WEIGHT_SHARING": 0, "TORCH_DEVICE_BACKEND_AUTOLOAD": 0}
+WORKERS = [COMMON | {"HABANA_VISIBLE_MODULES": module} for module in (6, 2)]
 
-import torch  # noqa: E402  The other order is in test_startup.py.
-from torch import nn  # noqa: E402
-from torch.testing import assert_close  # noqa: E402
+on_both_presets = on_ranks(*PRESETS, quick="gaudi2-lazy", env=WORKERS)
 
 
 def tied_model():
@@ -30,13 +33,15 @@ def loss_of(model, tokens):
     return nn.functional.cross_entropy(model(tokens), (tokens + 1) % 7)
 
 
-def check_each_rank_claims_the_module_that_it_was_shown():
+@on_both_presets
+def test_each_rank_claims_the_module_that_it_was_shown(device, group):
     assert (device.torch_device, group.backend) == (torch.device("hpu:0"), "hccl")
     assert torch.hpu.is_initialized()
     assert group.all_gather_object(os.environ["HLS_MODULE_ID"]) == ["6", "2"]
 
 
-def check_integers_stay_exact_or_are_refused():
+@on_both_presets
+def test_integers_stay_exact_or_are_refused(device, group):
     assert group.all_reduce(device.to(torch.tensor(2**24 if group.rank else 1))).item() == 2**24 + 1
     batch = {"ids": torch.tensor([2**40])}
     if LAZY:
@@ -46,7 +51,8 @@ def check_integers_stay_exact_or_are_refused():
         assert group.all_reduce(device.to(batch)["ids"] + group.rank).item() == 2**41 + 1
 
 
-def check_training_with_tied_weights_matches_one_process():
+@on_both_presets
+def test_training_with_tied_weights_matches_one_process(device, group):
     reference, model = tied_model(), device.data_parallel(device.to(tied_model()))
     assert model.module[2].weight is model.module[0].weight
     assert model.device_ids is None
@@ -62,7 +68,8 @@ def check_training_with_tied_weights_matches_one_process():
     assert_close(model.module[0].weight.cpu(), reference[0].weight)
 
 
-def check_lazy_steps_are_marked_before_and_after_the_update():
+@on_both_presets
+def test_lazy_steps_are_marked_before_and_after_the_update(device):
     weight, events = nn.Parameter(torch.ones(1, device="hpu")), []
     optimizer = torch.optim.SGD([weight], 0.25)
 
@@ -81,20 +88,23 @@ def check_lazy_steps_are_marked_before_and_after_the_update():
     assert events == (["backward", 1, 0.75, "backward", 0.75, 0.5, 0.5] if LAZY else ["backward"] * 2)
 
 
-def check_a_scaler_is_stepped():
+@on_both_presets
+def test_a_scaler_is_stepped(device):
     weight, scaler = nn.Parameter(torch.ones(1, device="hpu")), torch.amp.GradScaler("hpu")
     scaler.scale(weight.sum()).backward()
     device.step(torch.optim.SGD([weight], 0.25), scaler=scaler)
     assert weight.item() == 0.75
 
 
-def check_only_lazy_copies_are_made_to_block():
+@on_both_presets
+def test_only_lazy_copies_are_made_to_block(device):
     with mock.patch.object(torch.Tensor, "to") as move:
         device.to(torch.ones(1), non_blocking=True)
     assert move.call_args.kwargs["non_blocking"] != LAZY
 
 
-def check_autocast_keeps_running_statistics():
+@on_both_presets
+def test_autocast_keeps_running_statistics(device):
     model = device.to(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     with device.autocast():
         assert model(torch.rand(4, 2, device="hpu")).dtype == torch.bfloat16
@@ -103,7 +113,8 @@ def check_autocast_keeps_running_statistics():
         assert model[0](torch.rand(4, 2, device="hpu")).dtype == torch.float16
 
 
-def check_seeds_and_states_repeat_the_cards_draws():
+@on_both_presets
+def test_seeds_and_states_repeat_the_cards_draws(device):
     device.manual_seed(3)
     state = device.get_rng_state()
     first = torch.rand(4, device="hpu").tolist()
@@ -114,14 +125,16 @@ def check_seeds_and_states_repeat_the_cards_draws():
     assert torch.rand(4, device="hpu").tolist() == first
 
 
-def check_recompute_repeats_dropout():
+@on_both_presets
+def test_recompute_repeats_dropout(device):
     data = torch.ones(64, device="hpu", requires_grad=True)
     output = device.recompute(lambda tensor: nn.functional.dropout(tensor) ** 2 / 2, data)
     output.sum().backward()
     assert_close(data.grad, 2 * output.detach())
 
 
-def check_memory_is_the_cards():
+@on_both_presets
+def test_memory_is_the_cards(device):
     device.synchronize()
     before = device.memory()
     held = torch.ones(2**20, device="hpu")
@@ -130,7 +143,8 @@ def check_memory_is_the_cards():
     assert (after.peak, after.total) == (after.used, (96 if LAZY else 128) * 2**30)
 
 
-def check_only_eager_mode_compiles():
+@on_both_presets
+def test_only_eager_mode_compiles(device):
     layer, data = device.to(nn.Linear(2, 2)), torch.ones(2, device="hpu")
     with mock.patch.object(torch, "compile", wraps=torch.compile) as compiler:
         compiled = device.compile(layer, fullgraph=True)
@@ -143,6 +157,28 @@ def check_only_eager_mode_compiles():
             device.compile(layer, backend="inductor")
 
 
-if __name__ == "__main__":
-    with group:
-        run_checks(dict(globals()))
+def train_gpt2(device, group):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    device.manual_seed(group.rank)
+    gpt = device.to(GPT2LMHeadModel(GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=1, n_head=2)))
+    model, tokens, losses = device.data_parallel(gpt), device.to(torch.randint(50, (2, 8))), []
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    for _ in range(8):
+        with device.autocast():
+            output = model(input_ids=tokens, labels=tokens)
+        output.loss.backward()
+        device.step(optimizer)
+        optimizer.zero_grad()
+        losses.append(group.all_reduce(output.loss, "mean").item())
+    return losses, output.logits.dtype, gpt.lm_head.weight is gpt.transformer.wte.weight, gpt.lm_head.weight.tolist()
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("job", jobs("gaudi2-lazy", preload="transformers"))
+def test_gpt2_trains_in_bfloat16_with_tied_weights(job):
+    first, second = job.run(train_gpt2)
+    losses, dtype, tied, _ = first
+    assert first == second
+    assert (dtype, tied) == (torch.bfloat16, True)
+    assert losses[-1] < losses[0] - 0.5
