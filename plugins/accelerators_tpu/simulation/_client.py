@@ -27,6 +27,6 @@ def _start(env: Mapping[str, str]) -> Client:
         process_index=member.task,
         process_count=member.processes,
         address=member.addresses[0] if member.addresses else None,
-        # Ordinals have no predictable relation to tasks (`global_ordinal` in torch_xla/runtime.py). Here none agree.
+        # Ordinals have no predictable relation to tasks (`global_ordinal` in torch_xla/runtime.py). Here all differ.
         ordinals=[(task + 1) % member.processes for task in range(member.processes)],
     )

@@ -16,6 +16,8 @@ random = importlib.import_module("habana_frameworks.torch.hpu.random")
 get_rng_state, get_rng_state_all = random.get_rng_state, random.get_rng_state_all
 set_rng_state, set_rng_state_all = random.set_rng_state, random.set_rng_state_all
 manual_seed, manual_seed_all = random.manual_seed, random.manual_seed_all
+if _native.MACHINE.recent:
+    set_rng_ctx, unset_rng_ctx = random.set_rng_ctx, random.unset_rng_ctx
 
 
 def init() -> None:

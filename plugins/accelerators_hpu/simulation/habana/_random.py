@@ -36,3 +36,13 @@ def manual_seed(seed: int) -> None:
 
 def manual_seed_all(seed: int) -> None:
     manual_seed(seed)
+
+
+if _native.MACHINE.recent:  # DTensor calls these around each use of the generator.
+
+    def set_rng_ctx(rng_ctx: str = "philox") -> None:
+        """The vendor switches to a Philox generator. The simulated device has only one kind."""
+        if rng_ctx != "philox":
+            raise ValueError(f"Unsupported RNG context: {rng_ctx}")
+
+    unset_rng_ctx = set_rng_ctx

@@ -35,6 +35,10 @@ class NeuronGroup(StrictProcessGroup):
         super().check(collective, tensors)
         if collective == "barrier" and self.size() != self._world_size:
             raise RuntimeError("Barrier is implemented only for default group")
+        if self._world_size and self._world_size % self.size():  # csrc/distributed/DistributedUtils.h
+            raise RuntimeError(f"The world size {self._world_size} is not divisible by the group size {self.size()}")
+        if any(tensor.is_complex() for tensor in tensors):  # The vendor's registry of skipped distributed tests.
+            raise RuntimeError(f"{collective} does not take complex tensors")
         if collective.startswith(("all_reduce", "all_gather", "reduce")) and not all(map(torch.numel, tensors)):
             raise RuntimeError(f"tensors cannot be empty in {collective}")
 

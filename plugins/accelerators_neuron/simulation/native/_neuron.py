@@ -8,6 +8,7 @@ import typing as _typing
 
 import torch as _torch
 
+from accelerators_neuron.simulation.native import _lanes
 from accelerators_neuron.simulation.native._runtime import runtime as _runtime
 
 _device = _runtime.device
@@ -99,8 +100,9 @@ manual_seed_all = manual_seed
 
 
 def _set_device_rng_seed(seed: int) -> None:
-    """The vendor leaves this to `_lazy_init` until the runtime runs, which comes to the same."""
+    """Before the runtime starts, the vendor defers this to `_lazy_init`, with the same result."""
     _device.manual_seed(seed & 0xFFFFFFFF)
+    _lanes.rebuild()
 
 
 def get_rng_state(device: _typing.Any = None) -> _torch.Tensor:
@@ -108,7 +110,7 @@ def get_rng_state(device: _typing.Any = None) -> _torch.Tensor:
 
 
 def set_rng_state(state: _torch.Tensor, device: _typing.Any = None) -> None:
-    """As there, each state that differs from the last one reseeds the generators of the CPU and of the chip."""
+    """A state that differs from the last one also reseeds the generators of the CPU and of the chip."""
     global _philox, _last_seed_state
     if state.dtype != _torch.uint8 or state.numel() not in (8, 16):
         raise RuntimeError("The RNG state must be a byte tensor of 8 or 16 elements")

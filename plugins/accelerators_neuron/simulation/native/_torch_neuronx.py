@@ -5,12 +5,13 @@ import os
 
 
 def _autoload() -> None:
-    """The `torch.backends` entry point. The import was the work. This must exist before torch is imported."""
+    """The `torch.backends` entry point. Importing this module does the work, during which torch looks this up."""
 
 
 def _load() -> None:
     import torch  # noqa: F401
 
+    from accelerators_neuron.simulation.native import _lanes
     from accelerators_neuron.simulation.native._backend import NeuronGroup
     from accelerators_neuron.simulation.native._runtime import runtime
 
@@ -18,6 +19,7 @@ def _load() -> None:
         os.environ.setdefault(name, "1")
     os.environ.setdefault("NEURON_LOGICAL_NC_CONFIG", "2")
     runtime.device.register(importlib.import_module("torch_neuronx.neuron"))
+    _lanes.install()
     runtime.device.add_compile_backend("neuron")
     NeuronGroup.register()
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from accelerators.simulation.xla import Client, simulate
 from accelerators_neuron.simulation import _nrt
 from accelerators_neuron.simulation._machines import TRN1
-from accelerators_neuron.simulation.xla import _cache, _int64
+from accelerators_neuron.simulation.xla import _cache, _narrowing
 
 
 def setup() -> None:
-    simulate("NEURON", _start, patches={"torch_xla": _int64.narrow})
+    simulate("NEURON", _start, patches={"torch_xla": _narrowing.narrow})
 
 
 def _start(env: Mapping[str, str]) -> Client:

@@ -8,7 +8,7 @@ from accelerators_neuron.simulation.xla import _cache
 
 
 def parallel_compile(work_dir: str, cache_url: _typing.Any, num_parallel: int = 8) -> int | None:
-    """As there, a failed graph raises nothing: the result counts them, and is None if there was nothing to do."""
+    """Returns the number of graphs that failed, or None if there were none to compile. A failure does not raise."""
     folder = _cache.folder_of(cache_url.url)
     if folder is None:
         _cache.log(f"The simulator keeps no graphs in {cache_url.url}. To see them, name a local folder as the cache.")

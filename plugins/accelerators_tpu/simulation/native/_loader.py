@@ -6,7 +6,7 @@ from typing import Any
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
-# As there, so that importing this before torch does not load it a second time from inside `import torch`.
+# Turn autoloading off, so that the `import torch` below does not load this module a second time.
 _users_choice = os.environ.get(_AUTOLOAD, "1")
 os.environ[_AUTOLOAD] = "0"
 

@@ -1,5 +1,7 @@
-"""On Trainium1 the compiler computes int64 in 32 bits ("Data types"), so the upper half is lost on the way in and out.
+"""Trainium1 has no 64-bit types, so their extra bits are lost on the way to the device and back.
 
+The compiler computes int64 in 32 bits ("Data types"), and on Neuron torch_xla stores float64 as float32
+(torch_xla/csrc/dtype.cpp). Its CPU runtime does neither.
 XLA_USE_32BIT_LONG would not do: with it, torch_xla 2.9 cannot lower any cast from or to int64.
 """
 
@@ -27,11 +29,11 @@ def _narrowing_move(move: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
     @functools.wraps(move)
     def method(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         moved = move(self, *args, **kwargs)
-        if _is_int64(self) and _is_int64(moved):
+        if _is_wide(self) and moved.dtype == self.dtype:
             if self.is_cpu and moved.device.type == "xla":
-                return move(self.int().long(), *args, **kwargs)
+                return move(_narrowed(self), *args, **kwargs)
             if self.device.type == "xla" and moved.is_cpu:
-                return moved.int().long()
+                return _narrowed(moved)
         return moved
 
     return method
@@ -40,10 +42,14 @@ def _narrowing_move(move: Callable[..., torch.Tensor]) -> Callable[..., torch.Te
 def _read_through_host(read: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(read)
     def method(self: torch.Tensor) -> Any:
-        return read(self.cpu() if self.device.type == "xla" and _is_int64(self) else self)
+        return read(self.cpu() if self.device.type == "xla" and _is_wide(self) else self)
 
     return method
 
 
-def _is_int64(tensor: torch.Tensor) -> bool:
-    return str(tensor.dtype) == "torch.int64"
+def _is_wide(tensor: torch.Tensor) -> bool:
+    return str(tensor.dtype) in ("torch.int64", "torch.float64")
+
+
+def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float().double() if tensor.is_floating_point() else tensor.int().long()
