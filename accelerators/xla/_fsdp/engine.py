@@ -1,0 +1,95 @@
+"""Cutting a module's parameters into shards, and attaching torch_xla's FSDP to it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from accelerators._ops.fsdp import Plan, Unit
+from accelerators._ops.fsdp.units import replace_tensors
+from accelerators._ops.shards import RowShard, row_shard, set_row_shard
+from accelerators.errors import ArgumentError
+from accelerators.protocol import Group
+from accelerators.protocol._parallel import ParallelModule
+from accelerators.xla._fsdp.forward import gather_on_call
+from accelerators.xla._fsdp.gradients import Reducer
+from accelerators.xla._fsdp.linear import patch_linear_layers
+from accelerators.xla._fsdp.wrappers import ParameterGroup, Root
+
+_SHARDED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Sharded(ParallelModule):
+    """The sharded module gathers its own parameters, so this only gives it `data_parallel`'s interface."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Gradients are still reduced in each pass, since holding them back would put all of them on one device."""
+        return nullcontext()
+
+
+def xla_engine(plan: Plan) -> ParallelModule:
+    for name, parameter in plan.module.named_parameters():
+        if parameter.dtype not in _SHARDED_DTYPES and parameter.requires_grad and parameter.dim():
+            raise ArgumentError(
+                f"The parameter {name!r} is {parameter.dtype}, but torch_xla shards only float32, bfloat16 and "
+                "float16. Call module.float() first."
+            )
+    world, replicas = plan.group, plan.options.replicas
+    group = world if replicas == 1 else world.split(world.rank // (world.world_size // replicas))
+    reducer = Reducer(world.rank, world.world_size, replicas)
+    parameter_groups = []
+    for unit in plan.units:
+        for dtype, shards in _load_unit(plan, unit, group).items():
+            parameter_groups.append(ParameterGroup(unit.module, shards, dtype, reducer, unit.module is plan.module))
+    replicated = [parameter for parameter in plan.module.parameters() if row_shard(parameter) is None]
+    patch_linear_layers(plan.module)
+    gather_on_call(plan.module, Root(parameter_groups, replicated, reducer), plan.options.dtype)
+    return Sharded(plan.module)
+
+
+def _load_unit(plan: Plan, unit: Unit, group: Group) -> dict[torch.dtype, list[nn.Parameter]]:
+    """Put this rank's part of each parameter in its place. Returns the shards, by the dtype to gather them in."""
+
+    def part(parameter: torch.Tensor) -> tuple[slice, ...]:
+        return (_own_rows(parameter, group),) if _can_shard(parameter) else ()
+
+    values = plan.read(unit, part)
+    replacements, shards = {}, defaultdict(list)
+    for name, old in unit.parameters.items():
+        value = values.pop(name)
+        if _can_shard(old):
+            rows = _own_rows(old, group)
+            # FSDP gives float32 gradients. Padding on the host keeps the rank out of the device's graphs.
+            dtype = torch.float32 if old.requires_grad else old.dtype
+            padded = torch.zeros(rows.stop - rows.start, *old.shape[1:], dtype=dtype, device="cpu")
+            padded[: len(value)] = value
+            new = nn.Parameter(padded.to(plan.device.torch_device), old.requires_grad)
+            set_row_shard(new, RowShard(old.shape, rows.start, len(value), group))
+            shards[plan.options.dtype or old.dtype].append(new)
+        else:
+            new = nn.Parameter(plan.device.to(value), old.requires_grad)
+        vars(new).update(vars(old))
+        replacements[id(old)] = new
+    replace_tensors(plan.module, replacements)
+    return shards
+
+
+def _can_shard(parameter: torch.Tensor) -> bool:
+    return parameter.dim() > 0 and parameter.numel() > 0 and parameter.dtype in _SHARDED_DTYPES
+
+
+def _own_rows(parameter: torch.Tensor, group: Group) -> slice:
+    """The same number on every rank, so the last ones may reach past the end."""
+    count = -(-len(parameter) // group.world_size)
+    return slice(group.rank * count, (group.rank + 1) * count)
