@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 
 from accelerators.simulation.xla._client import Client
+from accelerators.simulation.xla._graphs import record_graphs
 from accelerators.simulation.xla._imports import after_import
 
-__all__ = ["Client", "simulate"]
+__all__ = ["Client", "record_graphs", "simulate"]
 
 
 def simulate(

@@ -1,4 +1,4 @@
-"""`Client`: what a vendor's runtime has become once it has started."""
+"""`Client`: the properties of a vendor's runtime once it has started."""
 
 from __future__ import annotations
 

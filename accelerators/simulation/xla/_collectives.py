@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerators.simulation.xla._fabric import Fabric
+from accelerators.simulation.xla._communicator import Communicator
+from accelerators.simulation.xla._graphs import running_collective
 from accelerators.simulation.xla._imports import after_import
 
 Groups = Sequence[Sequence[int]]
@@ -34,8 +35,8 @@ _NOT_SIMULATED = ("_xla_send", "_xla_recv", "_xla_all_gather_coalesced_out", "_x
 class Collectives:
     """Each public method has the arguments of the `_XLAC` function of its name, less the prefix `_xla_`."""
 
-    def __init__(self, bindings: Any, fabric: Callable[[], Fabric]) -> None:
-        self._bindings, self._fabric = bindings, fabric
+    def __init__(self, bindings: Any, communicator: Callable[[], Communicator]) -> None:
+        self._bindings, self._communicator = bindings, communicator
 
     def install(self) -> None:
         for name in vars(Collectives):
@@ -59,21 +60,24 @@ class Collectives:
         _overwrite(out, self.all_gather(value, dim, count, *rest))
         return token
 
-    def all_gather_coalesced(self, values: list[Tensor], token: Any, dim: int, count: int, *rest: Any) -> list[Any]:
-        return [*(self.all_gather(value, dim, count, *rest) for value in values), token]
+    def all_gather_coalesced(
+        self, values: list[Tensor], token: Any, dim: int, count: int, groups: Groups, *_: Any
+    ) -> list[Any]:
+        gathered = self._exchange("all_gather", values, groups)
+        return [*(torch.cat(parts, dim).to(values[0].device) for parts in gathered), token]
 
-    def reduce_scatter(
-        self, kind: str, value: Tensor, token: Any, scale: float, dim: int, count: int, groups: Groups, *_: Any
-    ) -> tuple[Tensor, Any]:
-        shards = self._reduce(kind, [value], scale, groups)[0].chunk(count, dim)
-        return shards[self._place_in(groups)].to(value.device), token
+    def reduce_scatter(self, kind: str, value: Tensor, token: Any, *rest: Any) -> tuple[Tensor, Any]:
+        return self.reduce_scatter_coalesced(kind, [value], token, *rest)[0], token
 
     def reduce_scatter_out(self, kind: str, out: Tensor, value: Tensor, token: Any, *rest: Any) -> Any:
         _overwrite(out, self.reduce_scatter(kind, value, token, *rest)[0])
         return token
 
-    def reduce_scatter_coalesced(self, kind: str, values: list[Tensor], token: Any, *rest: Any) -> list[Any]:
-        return [*(self.reduce_scatter(kind, value, token, *rest)[0] for value in values), token]
+    def reduce_scatter_coalesced(
+        self, kind: str, values: list[Tensor], token: Any, scale: float, dim: int, count: int, groups: Groups, *_: Any
+    ) -> list[Any]:
+        totals, place = self._reduce(kind, values, scale, groups), self._place_in(groups)
+        return [*(total.chunk(count, dim)[place].to(values[0].device) for total in totals), token]
 
     def all_to_all(
         self, value: Tensor, token: Any, split_dim: int, concat_dim: int, count: int, groups: Groups, pin_layout: bool
@@ -84,34 +88,38 @@ class Collectives:
 
     def collective_permute(self, value: Tensor, token: Any, pairs: Groups) -> tuple[Tensor, Any]:
         parts = self._exchange("collective_permute", [value], ())[0]
-        sent_here = (parts[source] for source, target in pairs if target == self._fabric().ordinal)
+        sent_here = (parts[source] for source, target in pairs if target == self._communicator().ordinal)
         return next(sent_here, torch.zeros_like(parts[0])).to(value.device), token
 
     def _reduce(self, kind: str, values: list[Tensor], scale: float, groups: Groups) -> list[Tensor]:
         results = []
         for parts in self._exchange(f"all_reduce {kind}", values, groups):
             dtype = parts[0].dtype
-            if self._fabric().client.float32_sums and dtype in (torch.int32, torch.int64, torch.float64):
+            if self._communicator().client.float32_sums and dtype in (torch.int32, torch.int64, torch.float64):
                 parts = [part.float() for part in parts]
             total = functools.reduce(_REDUCERS[kind], parts)
             results.append((total if scale == 1 else total * scale).to(dtype))
         return results
 
     def _exchange(self, operation: str, values: list[Tensor], groups: Groups) -> list[list[Tensor]]:
-        if strays := [value.device for value in values if value.device.type != "xla"]:
-            raise RuntimeError(f"Input tensor is not an XLA tensor: it is on {strays[0]}")
-        tensors = self._bindings._xla_get_cpu_tensors([value.detach() for value in values])  # One graph for all.
-        if self._fabric().client.zero_outputs:
+        if elsewhere := [value.device for value in values if value.device.type != "xla"]:
+            raise RuntimeError(f"Input tensor is not an XLA tensor: it is on {elsewhere[0]}")
+        inputs = [value.detach() for value in values]
+        with running_collective(f"{operation} over {[list(group) for group in groups]}", inputs):
+            tensors = self._bindings._xla_get_cpu_tensors(inputs)  # One graph for all.
+        if self._communicator().client.zero_outputs:
             return [[torch.zeros_like(tensor) for _ in self._members(groups)] for tensor in tensors]
-        everyone = self._fabric().exchange(operation, tensors)
+        everyone = self._communicator().exchange(operation, tensors)
         return [[parts[ordinal] for ordinal in self._members(groups)] for parts in everyone]
 
     def _members(self, groups: Groups) -> Sequence[int]:
-        fabric = self._fabric()
-        return next((group for group in groups if fabric.ordinal in group), range(fabric.client.process_count))
+        communicator = self._communicator()
+        return next(
+            (group for group in groups if communicator.ordinal in group), range(communicator.client.process_count)
+        )
 
     def _place_in(self, groups: Groups) -> int:
-        return self._members(groups).index(self._fabric().ordinal)
+        return self._members(groups).index(self._communicator().ordinal)
 
 
 def _overwrite(target: Tensor, result: Tensor) -> None:
@@ -120,11 +128,11 @@ def _overwrite(target: Tensor, result: Tensor) -> None:
 
 
 def _refuse(name: str, *_: Any) -> None:
-    raise NotImplementedError(f"The simulator does not carry {name}")
+    raise NotImplementedError(f"The simulator does not implement {name}")
 
 
 def _route_through_bindings(xm: ModuleType) -> None:
-    """With a pinned layout, a lone tensor is reduced by a dispatcher operator, which would stay in this process."""
+    """With a pinned layout, torch_xla reduces a single tensor by an operator that we cannot replace. So unpin it."""
     real = xm.all_reduce
 
     @functools.wraps(real)

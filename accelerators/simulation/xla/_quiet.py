@@ -1,4 +1,4 @@
-"""Keeping the simulator's own machinery out of a program's output."""
+"""Keeping gloo's connection messages out of a simulated program's output."""
 
 import os
 from collections.abc import Iterator

@@ -18,8 +18,9 @@ import torch
 
 from accelerators.simulation.xla._client import Client
 from accelerators.simulation.xla._collectives import Collectives
+from accelerators.simulation.xla._communicator import Communicator
 from accelerators.simulation.xla._extraction import read_zeros
-from accelerators.simulation.xla._fabric import Fabric
+from accelerators.simulation.xla._graphs import pending_graph, running_sync
 
 _HOST_CPU = Client(kind="cpu", memory=0)
 _STARTING_THE_RUNTIME = ("_xla_get_default_device", "_xla_set_default_device")
@@ -30,18 +31,18 @@ class Runtime:
         self._bindings, self._real = bindings, dict(vars(bindings))
         self._pjrt_device, self._start = pjrt_device, start
         self._lock = threading.RLock()
-        self._pinned = False
+        self._on_cpu = False
         self._env_at_first_use: dict[str, str] | None = None
-        self._started: tuple[str, Client, Fabric] | None = None
+        self._started: tuple[str, Client, Communicator] | None = None
         self._replicas: list[str] = []
         self._peak_memory = 0
 
     def install(self) -> None:
         def init_lazy_backend() -> None:
             self._real["_init_xla_lazy_backend"]()
-            self._pin()
+            self._start_on_cpu()
 
-        answers: dict[str, Callable[..., Any]] = {
+        replacements: dict[str, Callable[..., Any]] = {
             "_init_xla_lazy_backend": init_lazy_backend,
             "_xla_runtime_is_initialized": self._was_used,
             "_xla_get_devices": self._own_devices,
@@ -62,34 +63,34 @@ class Runtime:
             "_xla_get_replication_devices": self._replicated,
             "_xla_get_replication_devices_count": lambda: len(self._replicated()),
         }
-        answers |= {name: self._after_start(self._real[name]) for name in _STARTING_THE_RUNTIME}
-        vars(self._bindings).update(answers)
+        replacements |= {name: self._after_start(self._real[name]) for name in _STARTING_THE_RUNTIME}
+        vars(self._bindings).update(replacements)
         Collectives(self._bindings, lambda: self._running()[2]).install()
         self._watch_variables()
         if self._real["_xla_runtime_is_initialized"]():
             raise RuntimeError("The XLA runtime started before the simulator. Unset TORCH_DEVICE_BACKEND_AUTOLOAD.")
-        if hasattr(torch.nn.GRU, "_orig"):  # torch_xla's import is already past the point at which it is pinned.
-            self._pin()
+        if hasattr(torch.nn.GRU, "_orig"):  # torch_xla's import has already called init_lazy_backend.
+            self._start_on_cpu()
 
     @property
     def client(self) -> Client:
         return self._running()[1]
 
-    def _pin(self) -> None:
-        if self._pinned:
+    def _start_on_cpu(self) -> None:
+        if self._on_cpu:
             return
         with _variables(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="1"):
             self._real["_xla_get_devices"]()
-        self._pinned = True
+        self._on_cpu = True
 
     def _was_used(self) -> bool:
         # Making a tensor starts the runtime from C++, where it can only be noticed afterwards.
-        if self._env_at_first_use is None and self._pinned and self._real["_xla_counter_value"]("CreateXlaTensor"):
+        if self._env_at_first_use is None and self._on_cpu and self._real["_xla_counter_value"]("CreateXlaTensor"):
             self._env_at_first_use = dict(os.environ)
         return self._env_at_first_use is not None
 
     def _watch_variables(self) -> None:
-        """Look before each change to the environment, so that a variable set after the first tensor comes too late."""
+        """Check for a first tensor before each change to the environment: a real runtime ignores later changes."""
 
         def watched(change: Callable[..., None], *args: Any) -> None:
             self._was_used()
@@ -97,16 +98,16 @@ class Runtime:
 
         vars(os).update({name: functools.partial(watched, getattr(os, name)) for name in ("putenv", "unsetenv")})
 
-    def _running(self) -> tuple[str, Client, Fabric]:
+    def _running(self) -> tuple[str, Client, Communicator]:
         with self._lock:
             if self._started is None:
-                self._pin()
+                self._start_on_cpu()
                 env = self._env_at_first_use or dict(os.environ)
                 hardware = env.get("PJRT_DEVICE", "")
                 if hardware not in ("CPU", self._pjrt_device):
                     raise RuntimeError(f"Unknown PJRT_DEVICE: {hardware!r}")
                 client = _HOST_CPU if hardware == "CPU" else self._start(env)
-                self._env_at_first_use, self._started = env, (hardware, client, Fabric(client))
+                self._env_at_first_use, self._started = env, (hardware, client, Communicator(client))
                 if client.zero_outputs:
                     read_zeros()
             return self._started
@@ -119,8 +120,8 @@ class Runtime:
         return call
 
     def _ordinal(self, device: str) -> int:
-        _, client, fabric = self._running()
-        return fabric.ordinal * client.devices + (torch.device(device).index or 0)
+        _, client, communicator = self._running()
+        return communicator.ordinal * client.devices + (torch.device(device).index or 0)
 
     def _all_devices(self) -> list[str]:
         hardware, client, _ = self._running()
@@ -141,24 +142,24 @@ class Runtime:
         return self._replicas
 
     def _end_step(self, *args: Any, **kwargs: Any) -> None:
-        if on_graph := self.client.on_graph:
-            graph = self._real["_get_stablehlo"]([], "xla:0", [], False).decode()
-            if "stablehlo." in graph:  # Otherwise it holds no operation.
-                on_graph(graph)
-        self._real["_xla_step_marker"](*args, **kwargs)
+        if (on_graph := self.client.on_graph) and (graph := pending_graph(self._bindings)):
+            on_graph(graph)
+        with running_sync():
+            self._real["_xla_step_marker"](*args, **kwargs)
 
     def _memory(self, device: str) -> dict[str, int]:
         if self.client is _HOST_CPU:
             return dict(self._real["_xla_memory_info"](device))
         tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and each.is_xla)
-        used = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        # By XLA's id, because a parameter and its `.data` are two Python objects with one buffer.
+        used = sum({self._real["_xla_get_tensor_id"](each): each.nbytes for each in tensors}.values())
         self._peak_memory = max(self._peak_memory, used)
         return {"bytes_used": used, "peak_bytes_used": self._peak_memory, "bytes_limit": self.client.memory}
 
 
 @contextmanager
 def _variables(**values: str) -> Iterator[None]:
-    """Show values to C++ code alone."""
+    """Set variables for C++ code, without changing `os.environ`."""
     for name, value in values.items():
         os.putenv(name, value)
     try:

@@ -1,4 +1,4 @@
-"""The link between the processes of a simulated runtime. torch_xla's CPU runtime has none."""
+"""Moving tensors between the processes of a simulated runtime, over gloo. torch_xla's CPU runtime cannot."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from accelerators.simulation.xla._quiet import silenced_stdout
 _TIMEOUT = timedelta(minutes=5)
 
 
-class Fabric:
+class Communicator:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.ordinal = client.ordinals[client.process_index] if client.ordinals else client.process_index
-        # The others connect at their first collective, so that a rank that failed to start holds nobody up.
+        # The other processes connect at their first collective, so that start-up never waits for a rank that failed.
         self._server = self._open_store() if client.process_count > 1 and client.process_index == 0 else None
 
     def exchange(self, operation: str, tensors: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
-        """For each of these host tensors, its counterparts on all processes, by ordinal."""
+        """All-gather each of these host tensors. The parts are in the order of the processes' ordinals."""
         if self.client.devices > 1:
             raise RuntimeError(f"{operation} would wait for ever for this process's other devices, which run no code")
         if self.client.process_count == 1:
@@ -52,6 +52,6 @@ class Fabric:
     def _open_store(self) -> dist.Store:
         host, _, port = (self.client.address or "").rpartition(":")
         if not host or not port.isdecimal():
-            raise RuntimeError(f"The runtime's processes cannot meet at {self.client.address!r}, which is no host:port")
+            raise RuntimeError(f"The runtime's rendezvous address {self.client.address!r} is not of the form host:port")
         is_first = self.client.process_index == 0
         return dist.TCPStore(host.strip("[]"), int(port), is_master=is_first, timeout=_TIMEOUT, wait_for_workers=False)
