@@ -115,18 +115,19 @@ class Gaudi(BaseDevice):
         closure: Callable[[], Any] | None = None,
         *,
         scaler: torch.amp.GradScaler | None = None,
+        zero_grad: bool = False,
     ) -> Any:
         """Lazy mode wants one mark between the backward pass and the update, and another after the update."""
         if closure is None:
             self.mark_step()
-            return super().step(optimizer, scaler=scaler)
+            return super().step(optimizer, scaler=scaler, zero_grad=zero_grad)
 
         def marked() -> Any:
             loss = closure()
             self.mark_step()
             return loss
 
-        return super().step(optimizer, marked, scaler=scaler)
+        return super().step(optimizer, marked, scaler=scaler, zero_grad=zero_grad)
 
     def mark_step(self) -> None:
         super().mark_step()

@@ -41,10 +41,16 @@ def load(saved: torch.Tensor, device: torch.device) -> None:
     _restore(_State(torch.get_rng_state(), philox, chip.view(torch.int32).to(device) if len(chip) else None))
 
 
-def recompute(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+def recompute(device: torch.device, function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
     """torch's own replay leaves out the chip's generator, so the backward pass would get other dropout masks."""
     replayed = with_rng_replay(function, _capture, _restore)
-    return cast(T, checkpoint(replayed, *args, use_reentrant=False, preserve_rng_state=False))
+
+    def segment(_anchor: torch.Tensor, *values: Any) -> T:
+        return replayed(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    # torch replays a device's autocast state only if it finds that device among the arguments.
+    values = (torch.empty(0, device=device), *args, *kwargs.values())
+    return cast(T, checkpoint(segment, *values, use_reentrant=False, preserve_rng_state=False))
 
 
 def _capture() -> _State:

@@ -9,7 +9,7 @@ from accelerators import Host, Status
 from accelerators.plugin_utils import pci_attribute, pci_devices, unusable
 
 _SYSFS = "/sys/devices/virtual/neuron_device"
-_AMAZON = "0x1d0f"  # Also the vendor of every EC2 network card and disk.
+_AMAZON = "0x1d0f"  # Also the vendor of every EC2 network adapter and disk.
 
 
 class Chip(NamedTuple):

@@ -115,15 +115,15 @@ class NativeNeuron(NeuronDevice):
 
         _generators.load(state, self.torch_device)
 
-    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+    def recompute(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         import torch
 
         if torch.compiler.is_compiling():
-            return super().recompute(function, *args)
-        self.activate()
+            return super().recompute(function, *args, **kwargs)
+        device = self.torch_device
         from accelerators_neuron import _generators
 
-        return _generators.recompute(function, args)
+        return _generators.recompute(device, function, args, kwargs)
 
     def memory(self) -> Memory:
         memory = super().memory()

@@ -11,7 +11,7 @@ from accelerators.plugin_utils import pci_attribute, pci_devices, unusable
 Shape = tuple[int, ...]
 
 _PCI = "/sys/bus/pci/devices"
-_GOOGLE = "0x1ae0"  # Also the vendor of every cloud VM's disk and network card.
+_GOOGLE = "0x1ae0"  # Also the vendor of every cloud VM's disk and network adapter.
 
 
 class Generation(NamedTuple):

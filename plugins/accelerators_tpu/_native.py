@@ -93,14 +93,15 @@ class NativeTPU(TPUDevice):
     def set_generator_state(self, state: Any) -> None:
         _tpu().set_rng_state(state)
 
-    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+    def recompute(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         import torch
 
         if torch.compiler.is_compiling():
-            return super().recompute(function, *args)
+            return super().recompute(function, *args, **kwargs)
         self.activate()
         # torch replays a device's generator only if its module has `_initialized`, which torch.tpu lacks.
-        return super().recompute(with_rng_replay(function, self.get_generator_state, self.set_generator_state), *args)
+        replayed = with_rng_replay(function, self.get_generator_state, self.set_generator_state)
+        return super().recompute(replayed, *args, **kwargs)
 
     def synchronize(self) -> None:
         self.activate()

@@ -41,7 +41,9 @@ def _find_peers(env: Mapping[str, str], chips: int, processes: int) -> Member:
         raise RuntimeError(f"TPU initialization failed: Expected {processes} worker addresses, got {len(addresses)}")
     task, port = int(env.get("CLOUD_TPU_TASK_ID", 0)), env.get("TPU_PROCESS_PORT")
     if not 0 <= task < processes or addresses[task].rpartition(":")[2] != port:
-        raise RuntimeError(f"The slice would never form: task {task} listens on port {port}, but its address names another")
+        raise RuntimeError(
+            f"The slice would never form: task {task} listens on port {port}, but its address names another"
+        )
     return Member(chips, task, processes, addresses)
 
 
