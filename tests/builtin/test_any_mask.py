@@ -1,4 +1,4 @@
-"""Any visibility variable gives a verdict, never a failed probe."""
+"""Any visibility variable gives a status, never a failed probe."""
 
 import pytest
 from hypothesis import given, settings
@@ -34,7 +34,7 @@ MACHINES = {
     "nodes alone": ("cuda", [files("/dev/nvidiactl", "/dev/nvidia1", "/dev/nvidia2"), CUDA], ["CUDA_VISIBLE_DEVICES"]),
     "amd": ("cuda", [amd(4), ROCM], ROCM_MASKS),
     "intel": ("xpu", [intel(MAX_1550, MAX_1550), XPU], XPU_MASKS),
-    "intel, whole cards": ("xpu", [intel(MAX_1550, MAX_1550), XPU], [*XPU_MASKS, "ZE_FLAT_DEVICE_HIERARCHY"]),
+    "intel, composite": ("xpu", [intel(MAX_1550, MAX_1550), XPU], [*XPU_MASKS, "ZE_FLAT_DEVICE_HIERARCHY"]),
 }
 
 

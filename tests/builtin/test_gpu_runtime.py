@@ -10,6 +10,8 @@ import torch
 from accelerators import DeviceUnavailableError, DTypeError, PlacementError, Ranks, get_device
 from support.gpus import ARC_B580, CUDA, XPU, intel, local_rank, machine, nvidia, nvidia_uuid
 
+pytestmark = pytest.mark.quick
+
 SET_BY_THE_SCRIPT = {"initial_env": {}}
 
 

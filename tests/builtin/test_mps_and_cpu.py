@@ -5,6 +5,8 @@ import pytest
 from accelerators import Placement, get_device
 from support.gpus import CUDA, ROCM, XPU, choice, device_on, files, local_rank, machine
 
+pytestmark = pytest.mark.quick
+
 
 def mac(version, torch="2.9.0"):
     listing = f"<dict>\n\t<key>ProductVersion</key>\n\t<string>{version}</string>\n</dict>"

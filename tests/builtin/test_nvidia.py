@@ -15,6 +15,8 @@ from support.gpus import (
     visible,
 )
 
+pytestmark = pytest.mark.quick
+
 MIG = "MIG-0b1d2c3e-0000-5000-8000-000000000001"
 OLD_MIG = f"MIG-{nvidia_uuid(0)}/1/0"
 WSL = files("/dev/dxg", "/usr/lib/wsl/lib/libcuda.so.1")
@@ -112,9 +114,9 @@ def test_without_uuids_the_meeting_can_still_tell_who_shares_a_gpu():
 
 
 def test_among_different_models_an_index_names_a_uuid_only_in_bus_order():
-    cards = nvidia(2, models=["T4", "A100"])
-    assert cuda(cards).place(Ranks()).unique_id is None
-    assert cuda(cards, CUDA_DEVICE_ORDER="PCI_BUS_ID").place(Ranks()).unique_id == nvidia_uuid(0)
+    mixed = nvidia(2, models=["T4", "A100"])
+    assert cuda(mixed).place(Ranks()).unique_id is None
+    assert cuda(mixed, CUDA_DEVICE_ORDER="PCI_BUS_ID").place(Ranks()).unique_id == nvidia_uuid(0)
 
 
 def test_under_mig_files_give_no_count():

@@ -3,6 +3,8 @@ import pytest
 from accelerators import PlacementError, get_device
 from support.gpus import CUDA, ROCM, amd, choice, denied, files, local_rank, machine, nvidia, pci, visible
 
+pytestmark = pytest.mark.quick
+
 ROCR, HIP, CUDA_MASK = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
 

@@ -19,6 +19,8 @@ from support.gpus import (
     visible,
 )
 
+pytestmark = pytest.mark.quick
+
 MASK, SELECTOR = "ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR"
 WHOLE_CARDS = {"ZE_FLAT_DEVICE_HIERARCHY": "COMPOSITE"}
 ALL_TILES = ["0", "1", "2", "3"]
@@ -95,9 +97,9 @@ def test_an_unusable_card_warns(parts, advice):
     assert advice in warning
 
 
-@pytest.mark.parametrize(("card", "float64"), [(ARC_A770, "float32"), (ARC_B580, None), (MAX_1550, None)])
-def test_only_arc_a_lacks_float64(card, float64):
-    assert get_device(host=machine(intel(card), XPU)).dtypes.replaced.get("float64") == float64
+@pytest.mark.parametrize(("gpu", "float64"), [(ARC_A770, "float32"), (ARC_B580, None), (MAX_1550, None)])
+def test_only_arc_a_lacks_float64(gpu, float64):
+    assert get_device(host=machine(intel(gpu), XPU)).dtypes.replaced.get("float64") == float64
 
 
 def test_wsl2_and_windows_give_no_count():

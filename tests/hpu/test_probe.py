@@ -6,6 +6,8 @@ from accelerators import Status, get_device
 from support.hpu import EAGER, LAZY, attribute, hpu, machine
 from support.processes import run_python
 
+pytestmark = pytest.mark.quick
+
 
 def bridge(release, torch):
     return {"packages": {"habana-torch-plugin": release} | ({"torch": torch} if torch else {})}

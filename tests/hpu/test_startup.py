@@ -7,6 +7,8 @@ from support.hpu import simulate
 from support.mpi import OPENMPI
 from support.processes import free_port, python, rank_env, require_programs, run
 
+pytestmark = pytest.mark.presets
+
 _PRELUDE = """
 import json, os, warnings
 from accelerators import AcceleratorError, Ranks, get_device

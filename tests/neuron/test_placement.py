@@ -5,11 +5,14 @@ import pytest
 from accelerators import Peer, PlacementError, Ranks, RendezvousError, get_ranks
 from support.neuron import NATIVE, ROOT, VISIBLE, XLA, job, neuron, torchrun_env
 
+pytestmark = pytest.mark.quick
+
 EFA = {"/dev/infiniband/uverbs0": ""}
 both_stacks = pytest.mark.parametrize("packages", [XLA, NATIVE], ids=["xla", "native"])
 
 
 @both_stacks
+@pytest.mark.filterwarnings("ignore:AWS")
 @pytest.mark.parametrize(
     ("visible", "cores"),
     [("", "0 1"), ("8-15", "8 9"), ("9,4", "9 4"), ("6,8-9", "6 8")],
@@ -104,7 +107,8 @@ def test_efa_is_set_up_only_between_nodes_that_have_it(options, per_node, expect
     [
         ("Trainium1", 8, True),
         ("Trainium1", 96, True),
-        ("Trainium1", 4, False),
+        ("Trainium1", 4, True),
+        ("Trainium1", 6, False),
         ("Trainium2", 4, True),
         ("Trainium2", 96, False),
         ("Inferentia2", 3, False),
@@ -116,6 +120,58 @@ def test_a_world_size_that_aws_does_not_list_only_warns(chip, size, listed):
         warnings.simplefilter("always")
         assert neuron(chip).place(job(0, size, min(size, 32))).physical == "0"
     assert [f"has {size} ranks" in str(each.message) for each in caught] == ([] if listed else [True])
+
+
+@pytest.mark.parametrize(
+    ("visible", "size", "warns"),
+    [("", 8, False), ("8-15", 8, False), ("2-9", 2, False), ("5", 2, False), ("1-2", 2, True), ("0-2,8", 4, True)],
+)
+def test_cores_that_are_not_aligned_only_warn(visible, size, warns, recwarn):
+    neuron(**{VISIBLE: visible}).place(job(0, size))
+    assert [f"multiple of {size}, but {VISIBLE}" in str(each.message) for each in recwarn] == [True] * warns
+
+
+@pytest.mark.parametrize(("chip", "warns"), [("Trainium1", True), ("Inferentia2", True), ("Trainium2", False)])
+def test_the_native_stack_warns_on_chips_that_aws_does_not_list_for_it(chip, warns, recwarn):
+    neuron(chip, packages=NATIVE).place(Ranks())
+    assert [f"this host has {chip}" in str(each.message) for each in recwarn] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("variables", "pin"),
+    [({}, None), ({VISIBLE: 3}, None), ({VISIBLE: 40}, "0"), ({VISIBLE: 40, "NEURON_NUMA_PIN": 1}, None)],
+)
+def test_the_native_stack_is_kept_from_pinning_a_process_beside_another_chip(variables, pin):
+    assert neuron("Trainium2", packages=NATIVE, **variables).place(Ranks()).env.get("NEURON_NUMA_PIN") == pin
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "exported"),
+    [(2, "-O1", None), (1, "", "--logical-nc-config=1"), (1, "-O1", "-O1 --logical-nc-config=1"), (1, "-lnc 1", None)],
+)
+def test_the_compiler_is_told_a_core_size_that_is_not_the_default(size, flags, exported):
+    device = neuron("Trainium2", NEURON_LOGICAL_NC_CONFIG=size, NEURON_CC_FLAGS=flags)
+    assert device.place(Ranks()).env.get("NEURON_CC_FLAGS") == exported
+
+
+@pytest.mark.parametrize(
+    ("chip", "compiler", "flags", "has_int64"),
+    [
+        ("Trainium2", "2.27.5334.0", "", False),
+        ("Trainium2", "2.28.1.0", "", True),
+        ("Trainium2", "2.28.1.0", "--native-int64=default", True),
+        ("Trainium2", "2.28.1.0", "--native-int64=disabled", False),
+        ("Trainium1", "2.28.1.0", "", False),
+    ],
+)
+def test_int64_follows_the_compilers_default_which_is_then_spelled_out(chip, compiler, flags, has_int64):
+    device = neuron(chip, packages=XLA | {"neuronx-cc": compiler}, NEURON_CC_FLAGS=flags)
+    assert ("int64" not in device.dtypes.narrowed) == has_int64
+    assert device.place(Ranks()).env.get("NEURON_CC_FLAGS", "").endswith("--native-int64=enabled") == has_int64
+
+
+def test_the_install_command_of_the_xla_stack_pins_its_compiler():
+    assert "'neuronx-cc==2.27.*'" in neuron(packages={"torch": "2.9.0"}).probe().remedy
 
 
 def agreed_root(*options, address="10.0.0.1", per_node=1):

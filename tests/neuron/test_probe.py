@@ -3,6 +3,8 @@ import pytest
 from accelerators import FallbackWarning, Host, Precompiles, get_device, list_devices
 from support.neuron import NATIVE, ROOT, VISIBLE, XLA, machine, neuron
 
+pytestmark = pytest.mark.quick
+
 LNC = "NEURON_LOGICAL_NC_CONFIG"
 EKS_FILE = "/opt/aws/neuron/logical_nc_config"
 

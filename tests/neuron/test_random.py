@@ -41,3 +41,10 @@ def test_recompute_gives_the_gradient_of_the_masks_that_the_forward_pass_drew(de
     dropped.sum().backward()
     assert torch.equal(ones.grad.cpu(), dropped.detach().cpu())
     assert 0.2 < (dropped != 0).float().mean().item() < 0.3  # Two different masks.
+
+
+@on_ranks("trn2-native")
+def test_recompute_takes_keywords_that_torchs_checkpoint_would_keep(device):
+    ones = device.to(torch.ones(4)).requires_grad_()
+    device.recompute(lambda scale, *, debug: (scale * debug).square(), 3, debug=ones).sum().backward()
+    assert ones.grad.tolist() == [18] * 4

@@ -48,7 +48,7 @@ def nvidia(count, *, granted=None, models=None):
 
 
 def amd(count, *, granted=None, target=90402, device="0x74a1", kind="0x120000"):
-    """MI300X cards by default. Card n has the UUID GPU-ab0n000000000000."""
+    """MI300X by default. GPU n has the UUID GPU-ab0n000000000000."""
     nodes = "/sys/class/kfd/kfd/topology/nodes"
     found = {"/dev/kfd": "", f"{nodes}/0/properties": "cpu_cores_count 8\nsimd_count 0\ngfx_target_version 0\n"}
     for index in range(count):

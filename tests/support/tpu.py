@@ -7,7 +7,7 @@ NATIVE = {"torch": "2.13.0+cpu", "torch-tpu": "0.2.0", "libtpu": "0.0.50"}
 PCI = "/sys/bus/pci/devices"
 
 _IDS = {"v2": "0x0027", "v3": "0x0027", "v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f"}
-_IDS |= {"7x": "0x0076", "v8t": "0x007c"}
+_IDS |= {"7x": "0x0076", "v8t": "0x007c", "v8i": "0x0083"}
 
 
 def snapshot(generation="v4", chips=4, *, packages=XLA, granted=None, **more):

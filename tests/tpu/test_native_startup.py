@@ -30,6 +30,22 @@ def test_plain_torchrun_lacks_the_launch_variables_and_setting_them_later_is_too
         torch.ones(1, device="tpu")
 
 
+@in_a_new_process
+def test_one_process_under_a_launcher_starts_on_a_chip_of_two_cores(monkeypatch):
+    from accelerators_tpu._hardware import _BY_DEVICE_ID
+
+    monkeypatch.setitem(_BY_DEVICE_ID, "0x006f", _BY_DEVICE_ID["0x0076"])  # The preset's chips pass for 7x.
+    become_rank(0, 1)
+    device = get_device()
+    with device.init_process_group() as group:
+        assert group.all_reduce(device.to(torch.ones(1))).item() == 1
+    assert (device.probe().model, os.environ["WORLD_SIZE"], os.environ.get("TORCH_TPU_TOPOLOGY")) == (
+        "TPU 7x",
+        "1",
+        None,
+    )
+
+
 def take_a_chip(store):
     store = torch.distributed.FileStore(str(store), 2)
     try:

@@ -2,8 +2,10 @@
 
 import pytest
 
-from accelerators import Status
+from accelerators import Ranks, Status
 from support.tpu import NATIVE, PCI, XLA, snapshot, tpu, tpu_on
+
+pytestmark = pytest.mark.quick
 
 
 def assert_unusable(device, status, *words):
@@ -63,8 +65,23 @@ def test_a_sandbox_without_the_accel_class_has_its_chips():
 
 
 def test_a_node_that_the_user_may_not_open_matters_only_if_visible():
-    assert_unusable(tpu("v5e", denied=["/dev/vfio/2"]), Status.no_driver, "/dev/vfio/2")
-    assert tpu("v5e", denied=["/dev/vfio/2"], TPU_VISIBLE_CHIPS="0").is_available()
+    assert_unusable(tpu("v4", denied=["/dev/accel2"]), Status.no_driver, "/dev/accel2")
+    assert tpu("v4", denied=["/dev/accel2"], TPU_VISIBLE_CHIPS="0").is_available()
+
+
+def test_a_sandboxs_placeholders_are_no_chips():
+    nodes = [f"/dev/vfio/{index}" for index in range(4)]
+    sandbox = tpu("v5e", denied=nodes[:3])
+    assert (sandbox.probe().count, sandbox.place(Ranks()).unique_id) == (1, "0000:00:07.0")
+    assert_unusable(tpu("v5e", denied=nodes), Status.no_driver, "may not open /dev/vfio/0")
+
+
+def test_torch_tpu_drops_v4_and_gains_v8_with_its_release_0_3():
+    later = NATIVE | {"torch-tpu": "0.3.0"}
+    assert_unusable(tpu("v4", packages=later), Status.no_software, "no longer supports TPU v4", "torch-xla[tpu]")
+    assert "torch-tpu" not in tpu("v4", packages={}).probe().remedy
+    assert_unusable(tpu("v8t", packages=NATIVE | {"torch-tpu": "0.2.1"}), Status.no_software, "0.3 or later")
+    assert tpu("v8t", packages=later).is_available()
 
 
 @pytest.mark.parametrize(
