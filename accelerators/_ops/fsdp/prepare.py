@@ -1,0 +1,96 @@
+"""The part of `Device.shard` that is the same for every engine."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from accelerators._interfaces.driver import Driver, require_capability
+from accelerators._ops.dtensors import is_dtensor
+from accelerators._ops.fsdp import checks
+from accelerators._ops.fsdp.eager import check_eager, eager_engine
+from accelerators._ops.fsdp.plan import Engine, Options, Plan
+from accelerators._ops.fsdp.single_rank import single_rank
+from accelerators._ops.fsdp.source import Source
+from accelerators._ops.fsdp.stale_optimizers import mark_replaced, own_attributes
+from accelerators._ops.fsdp.units import find_blocks, make_units, outermost, replace_tensors
+from accelerators._utils.tensors import dtype_name, dtype_named
+from accelerators.protocol import Group
+from accelerators.protocol._parallel import ParallelModule
+
+
+def shard(
+    device: Driver, group: Group | None, module: torch.nn.Module, options: Options, engine: Engine
+) -> ParallelModule:
+    """Check the module, find its blocks and the source of its values, and hand it to the engine."""
+    group = group if group and group.world_size > 1 else None
+    # The call may stand inside the block in which the module was built on meta.
+    with torch.device("cpu"):
+        with checks.on_every_rank(group):
+            if group:
+                require_capability(device, "shard")
+                if options.mesh is not None:
+                    require_capability(device, "mesh")
+            checks.check_options(device, group.world_size if group else 1, options)
+            checks.check_module(module, options)
+            blocks = find_blocks(module, options.blocks)
+            if group and engine is eager_engine:
+                check_eager(device, make_units(module, blocks), options)
+        checks.check_same(group, checks.describe_options(options))
+        with _ranks_of_one_model(group, module, options) as peers:
+            with checks.on_every_rank(group):
+                checks.check_same(peers, checks.describe_module(module, blocks))
+                source = Source(peers, module, options.weights)
+                buffers = device.to(source.buffers())
+            _empty(device, module, buffers, options.dtype)
+            units = make_units(module, blocks)
+            recomputed = outermost(blocks) if options.recompute else []
+            if options.recompute and not blocks:
+                warnings.warn("recompute=True does nothing, as no blocks were found. Pass blocks=.", stacklevel=3)
+            if group:
+                model = engine(Plan(device, group, module, options, units, recomputed, source.read))
+            else:
+                model = single_rank(device, units, recomputed, source.read, options.dtype)
+    vars(module)["_accelerators_sharded"] = True
+    device.mark_step()
+    return model
+
+
+@contextmanager
+def _ranks_of_one_model(group: Group | None, module: torch.nn.Module, options: Options) -> Iterator[Group | None]:
+    """The ranks along the mesh and along the parameters' own axes. Others may hold other models, as in a pipeline."""
+    if group is None or options.mesh is None:
+        yield group
+        return
+    firsts = group.all_gather_object(int(options.mesh.mesh.min()))
+    meshes = {parameter.device_mesh for parameter in module.parameters() if is_dtensor(parameter)}
+    color = min(firsts[rank] for rank in (group.rank, *(r for mesh in meshes for r in mesh.mesh.flatten().tolist())))
+    if len(set(group.all_gather_object(color))) == 1:
+        yield group
+    else:
+        with group.split(color) as peers:
+            yield peers
+
+
+def _empty(
+    device: Driver, module: torch.nn.Module, buffers: dict[str, torch.Tensor], dtype: torch.dtype | None
+) -> None:
+    """Give the module its buffers, and parameters on `meta` for the engine to fill."""
+    parameters = dict(module.named_parameters())
+    replacements = {id(buffer): buffers[name] for name, buffer in module.named_buffers()}
+    replacements |= {id(parameter): _on_meta(device, parameter, dtype) for parameter in parameters.values()}
+    replace_tensors(module, replacements)
+    mark_replaced(parameters)
+
+
+def _on_meta(device: Driver, parameter: torch.nn.Parameter, dtype: torch.dtype | None) -> torch.nn.Parameter:
+    stored = torch.float32 if dtype is not None and parameter.is_floating_point() else parameter.dtype
+    stored = dtype_named(device.dtypes.replaced.get(dtype_name(stored), dtype_name(stored)))
+    empty = torch.empty_like(parameter.detach(), dtype=stored, device="meta", memory_format=torch.contiguous_format)
+    new = torch.nn.Parameter(empty, parameter.requires_grad)
+    if not is_dtensor(parameter):
+        vars(new).update(own_attributes(parameter))
+    return new
