@@ -81,6 +81,7 @@ def _entry(device: Device) -> dict[str, Any]:
         "reason": probe.reason,
         "remedy": probe.remedy,
         "simulated": probe.simulated,
+        "capabilities": sorted(device.capabilities),
         "narrowed": dict(device.dtypes.narrowed),
         "replaced": dict(device.dtypes.replaced),
     }

@@ -38,7 +38,8 @@ def _details(device: Mapping[str, Any]) -> str:
     hardware = " x ".join(str(part) for part in (device["count"], device["model"]) if part)
     parts = [hardware, device["stack"] and f"{device['stack']} stack", f"backend {device['backend']}"]
     parts += [f"{wide} as {narrow}" for wide, narrow in (device["narrowed"] | device["replaced"]).items()]
-    return mark + ", ".join(filter(None, parts))
+    able = f"; can {', '.join(device['capabilities'])}" if device["capabilities"] else ""
+    return mark + ", ".join(filter(None, parts)) + able
 
 
 def _findings(report: Mapping[str, Any], host: Host | None) -> Iterator[tuple[str, str]]:

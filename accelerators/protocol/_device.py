@@ -109,6 +109,8 @@ class Device(Protocol, metaclass=_CheckedWithoutReading):
     def to(self, data: T, *, non_blocking: bool = False) -> T:
         """Move a tensor, a module, an optimizer or nested containers of them here.
 
+        Containers are copied. Modules and optimizers move in place.
+
         Raises:
             DTypeError: A value does not fit the dtype in which the device stores it.
         """
@@ -195,8 +197,16 @@ class Device(Protocol, metaclass=_CheckedWithoutReading):
         closure: Callable[[], Any] | None = None,
         *,
         scaler: torch.amp.GradScaler | None = None,
+        zero_grad: bool = False,
     ) -> Any:
-        """Update the weights, with the step marks that the device needs. A scaler is stepped and updated."""
+        """Update the weights, with the step marks that the device needs.
+
+        Args:
+            optimizer: It is stepped once.
+            closure: As for `optimizer.step`. Its result is returned.
+            scaler: It is stepped and updated.
+            zero_grad: Clear the gradients before a lazy graph ends, so that the device need not keep them.
+        """
 
     def mark_step(self) -> None:
         """End a lazy graph after a micro-batch or an evaluation batch. Free on eager devices."""

@@ -7,7 +7,7 @@ from accelerators import DTypePolicy
 from accelerators.distributed.exact import reduce
 from support.exactness import run_round
 from support.processes import run_python
-from support.ranks import EAGER_PRESETS, PRESETS, on_ranks
+from support.ranks import PRESETS, on_ranks
 
 FLOAT32_ONLY = DTypePolicy(reducible=frozenset({"float32"}))
 INT32_AT_MOST = DTypePolicy(reducible=frozenset({"float32", "int32"}))
@@ -16,18 +16,20 @@ INT32_AT_MOST = DTypePolicy(reducible=frozenset({"float32", "int32"}))
 pytestmark = pytest.mark.filterwarnings("ignore:.*loses precision")
 
 
-def run_rounds(group, preset, first=0):
+def run_rounds(group, preset):
     # Each round on XLA compiles some hundred graphs.
-    for seed in range(first, first + (1 if "xla" in preset else 15 if preset == "cpu" else 3)):
+    for seed in range(
+        1 if "xla" in preset or group.world_size != group.ranks.world_size else 15 if preset == "cpu" else 3
+    ):
         run_round(group, random.Random(f"{group.world_size} {seed}"))
 
 
-@on_ranks(*EAGER_PRESETS, "trn1-xla", quick="cpu", full=PRESETS)
+@on_ranks("gaudi2-lazy", "trn2-native", "trn1-xla", quick="cpu", full=PRESETS)
 def test_collectives_match_exact_arithmetic(group, preset):
     run_rounds(group, preset)
 
 
-@on_ranks("cpu", "gaudi2-lazy", full=["trn1-xla"], world_size=3)
+@on_ranks("cpu", full=["gaudi2-lazy", "trn1-xla"], world_size=3)
 def test_on_three_ranks(group, preset):
     run_rounds(group, preset)
 

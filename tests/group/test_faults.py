@@ -177,7 +177,7 @@ def test_the_master_address_does_not_resolve():
         assert "'master.invalid' does not resolve" in outcome.failure(RendezvousError)
 
 
-def misbehave(culprit, how, collective):
+def misbehave(culprit, how, collective, released=None):
     with get_device().init_process_group(timeout=SHORT if how == "stalls" else LONG) as group:
         group.barrier()
         if group.rank == culprit:
@@ -185,7 +185,7 @@ def misbehave(culprit, how, collective):
                 raise ValueError("a bad batch")
             if how == "returns":
                 return
-            die() if how == "dies" else time.sleep(SHORT * 2.5)
+            die() if how == "dies" else wait_for(released)
         group.barrier() if collective == "barrier" else group.all_reduce(torch.ones(4))
 
 
@@ -208,8 +208,13 @@ def test_a_rank_leaves_between_collectives(culprit, how, collective, message):
         assert message in outcome.failure(CollectiveError)
 
 
-def test_a_stalled_rank_runs_into_the_timeout():
-    message = fork_ranks(misbehave, 2, 1, "stalls", "barrier")[0].failure(CollectiveError)
+def test_a_stalled_rank_runs_into_the_timeout(tmp_path):
+    port, released = free_port(), tmp_path / "released"
+    waiting, stalled = (Fork(misbehave, 1, "stalls", "barrier", released, env=rank_env(r, 2, port)) for r in range(2))
+    try:
+        message = waiting.wait().failure(CollectiveError)
+    finally:
+        stalled.kill()
     assert "missing ranks: 1." in message and f"timeout of {SHORT} s" in message
 
 
