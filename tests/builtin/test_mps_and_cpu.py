@@ -21,7 +21,7 @@ def test_apple_silicon():
     assert not device.dtypes.reducible | device.dtypes.gatherable | device.dtypes.broadcastable
 
 
-def test_two_ranks_on_a_mac_get_one_id_for_the_meeting_to_refuse():
+def test_two_ranks_on_a_mac_get_one_id_for_the_rendezvous_to_refuse():
     first, second = (get_device(host=machine(mac("15.1"))).place(local_rank(rank, 2)) for rank in range(2))
     assert first.device == second.device == "mps:0"
     assert first.unique_id == second.unique_id is not None

@@ -103,7 +103,7 @@ def test_a_uuid_that_files_do_not_list_is_taken_on_trust():
     assert visible(machine(sandbox(0), CUDA, CUDA_VISIBLE_DEVICES=nvidia_uuid(0))) == [nvidia_uuid(0)]
 
 
-def test_without_uuids_the_meeting_can_still_tell_who_shares_a_gpu():
+def test_without_uuids_the_rendezvous_can_still_tell_who_shares_a_gpu():
     def gpu(rank, minors, **env):
         return cuda(sandbox(*minors), **env).place(local_rank(rank, 2)).unique_id
 

@@ -70,7 +70,7 @@ def test_a_container_counts_its_render_nodes():
         ([nvidia(1), ROCM], "no_software", "Install torch's CUDA build"),
     ],
 )
-def test_an_unusable_card_warns(parts, status, advice):
+def test_an_unusable_gpu_warns(parts, status, advice):
     name, [warning] = choice(machine(*parts))
     assert (name, visible(machine(*parts))) == ("cpu", status)
     assert advice in warning

@@ -68,7 +68,7 @@ def test_integrated_graphics_do_not_warn(graphics):
     assert choice(machine(graphics, nvidia(1), CUDA)) == ("cuda", [])
 
 
-def test_integrated_graphics_serve_only_without_a_card():
+def test_integrated_graphics_serve_only_without_a_discrete_gpu():
     assert get_device(host=machine(intel(IRIS_XE), XPU)).probe().model == "integrated graphics"
     probe = get_device(host=machine(intel(IRIS_XE, ARC_B580), XPU)).probe()
     assert (probe.count, probe.model) == (1, "Arc B-series")
@@ -91,7 +91,7 @@ def test_intels_other_parts_are_no_gpus():
         ([intel(ARC_A770), denied("/dev/dri/renderD140"), XPU], "join the group that owns /dev/dri/renderD140"),
     ],
 )
-def test_an_unusable_card_warns(parts, advice):
+def test_an_unusable_gpu_warns(parts, advice):
     name, [warning] = choice(machine(*parts))
     assert name == "cpu"
     assert advice in warning

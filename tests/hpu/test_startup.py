@@ -3,6 +3,8 @@
 import json
 import textwrap
 
+import pytest
+
 from support.hpu import simulate
 from support.mpi import OPENMPI
 from support.processes import free_port, python, rank_env, require_programs, run

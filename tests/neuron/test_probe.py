@@ -106,8 +106,8 @@ def test_an_unusable_chip_has_a_reason_and_a_remedy(options, status, reason, rem
 
 
 def test_other_amazon_devices_and_the_packages_alone_are_no_hardware():
-    card = "/sys/bus/pci/devices/0000:00:05.0"
-    files = {f"{card}/vendor": "0x1d0f\n", f"{card}/device": "0xec20\n", "/dev/neuron_notes": ""}
+    adapter = "/sys/bus/pci/devices/0000:00:05.0"
+    files = {f"{adapter}/vendor": "0x1d0f\n", f"{adapter}/device": "0xec20\n", "/dev/neuron_notes": ""}
     host = Host.from_snapshot({"version": 1, "packages": XLA, "files": files})
     assert {device.name: device.probe().status for device in list_devices(host=host)}["neuron"] == "no_hardware"
 

@@ -87,7 +87,7 @@ def test_outside_torchrun_the_first_rank_takes_every_core_and_the_error_says_why
     ],
     ids=["torchrun", "other-launcher"],
 )
-def test_ranks_meet_whether_or_not_torch_xla_was_imported_first(envs, cores):
+def test_ranks_join_whether_or_not_torch_xla_was_imported_first(envs, cores):
     script = """
     if os.environ["RANK"] == "0":
         import torch_xla

@@ -99,5 +99,5 @@ def test_a_slice_that_only_the_metadata_describes(monkeypatch):
     with mock.patch.object(vendor, "_get_metadata", metadata.__getitem__):
         ours = written_by_us(tpu(), job(2, 8, 4), {}, {})
         assert (ours["TPU_PROCESS_BOUNDS"], ours["CLOUD_TPU_TASK_ID"], ours["TPU_VISIBLE_CHIPS"]) == ("2,2,2", "6", "2")
-        with pytest.raises(PlacementError, match="a mesh of 2,2,2, but this one has 4 ranks"):
+        with pytest.raises(PlacementError, match="a topology of 2,2,2, but this one has 4 ranks"):
             written_by_us(tpu(), job(2, 4, 2), {}, {})
