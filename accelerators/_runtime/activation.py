@@ -125,7 +125,7 @@ class Activation:
     def _refuse_before_group(self, ranks: Ranks) -> None:
         if self._device.group_first and ranks.world_size > 1 and not state.default_group_exists():
             raise RendezvousError(
-                f"On {self._device.name}, the {ranks.world_size} ranks must meet before the runtime starts. "
+                f"On {self._device.name}, the {ranks.world_size} ranks must connect before the runtime starts. "
                 "Call device.init_process_group() before anything else uses the device."
             )
 

@@ -24,7 +24,13 @@ _FORCE = "ACCELERATORS_LAUNCHER"
 def get_ranks(*, host: Host | None = None) -> Ranks:
     """This process's ranks, from the innermost launcher; a world of one where there is none.
 
-    `ACCELERATORS_LAUNCHER` forces a launcher. Malformed or contradictory variables are a `LauncherError`.
+    `ACCELERATORS_LAUNCHER` forces a launcher.
+
+    Args:
+        host: A machine to decide for in place of this one.
+
+    Raises:
+        LauncherError: The launcher's variables are malformed, incomplete or contradictory.
     """
     launcher, host = _choose(host or Host.current())
     try:
@@ -42,7 +48,7 @@ def get_job_id(host: Host) -> str | None:
 
 
 class _Guarded(Launcher):
-    """A plugin's launcher, held to the contract that the shipped ones keep."""
+    """Wraps a plugin's launcher, so that its failures name the plugin and the user's address and port win."""
 
     def __init__(self, plugin: Plugin, inner: Launcher) -> None:
         self.name, self.priority = inner.name, inner.priority

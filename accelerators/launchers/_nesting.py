@@ -26,5 +26,5 @@ class AmbiguousLauncher(Launcher):
         return size > outer_size or (1 < size < outer_size and self.starts_small_jobs(host))
 
     def starts_small_jobs(self, host: Host) -> bool:
-        """Whether a world smaller than the other launcher's is a job of its own, as in a sweep, and no leftover."""
+        """Whether a world smaller than the other launcher's is a job of its own, as in a sweep, and not inherited."""
         return False

@@ -72,8 +72,8 @@ def read_ranks(
 ) -> Ranks:
     """Build `Ranks` from `sources`, which gives each identity field as the name of a variable or as a number.
 
-    The user's MASTER_ADDR and MASTER_PORT win over `address` and `port`. A job on one node meets on loopback rather
-    than at `address`, since a scheduler's name for a node need not resolve.
+    The user's MASTER_ADDR and MASTER_PORT win over `address` and `port`. A job on one node uses loopback rather
+    than `address`, since a scheduler's name for a node need not resolve.
     """
     fields: dict[str, Any] = {
         field: number(host, source) if isinstance(source, str) else source for field, source in sources.items()

@@ -15,7 +15,7 @@ class Env(AmbiguousLauncher):
     priority = 60
 
     def detect(self, host: Host) -> bool:
-        # LOCAL_RANK=0 or -1 alone is common in single processes. A higher one betrays peers.
+        # LOCAL_RANK=0 or -1 alone is common in single processes. A higher one means that there are other ranks.
         found = is_set(host, "RANK") or is_set(host, "WORLD_SIZE") or is_positive(host, "LOCAL_RANK")
         return found and not Lightning().detect(host)
 

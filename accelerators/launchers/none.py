@@ -8,7 +8,7 @@ from accelerators.protocol import Ranks
 
 
 class NoLauncher(Launcher):
-    """Never detected: it is what remains, and what ACCELERATORS_LAUNCHER=none asks for."""
+    """Never detected. It is used when no other launcher is, or when ACCELERATORS_LAUNCHER=none asks for it."""
 
     name = "none"
     priority = 0

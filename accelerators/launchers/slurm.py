@@ -66,7 +66,7 @@ def _in_special_step(host: Host) -> bool:
     step = text(host, "SLURM_STEP_ID") or ""
     if step.startswith("-") or (whole_number(step) or 0) > _LAST_NORMAL_STEP:
         return True
-    # A job submitted from inside a step inherits that step's variables. Only its daemon's title gives it away.
+    # A job submitted from inside a step inherits that step's variables. Only slurmstepd's title shows that.
     return text(host, "ENVIRONMENT") == "BATCH" and any(
         word.endswith(".batch]") for word in ancestor_arguments(host, "slurmstepd")
     )

@@ -12,13 +12,20 @@ from pathlib import Path
 import pytest
 
 PIN = Path(__file__).with_name("public_api.txt")
-CORE = ["accelerators", "accelerators.hookspecs", "accelerators.testing", "accelerators.simulation", "accelerators_hpu"]
+CORE = [
+    "accelerators",
+    "accelerators.hookspecs",
+    "accelerators.plugin_utils",
+    "accelerators.testing",
+    "accelerators.simulation",
+    "accelerators_hpu",
+]
 SIMULATOR = ["accelerators.simulation.eager", "accelerators.simulation.xla"]
 ADAPTERS = [
     f"accelerators.integrations.{name}" for name in ("lightning", "fabric", "ray", "accelerate", "transformers")
 ]
 # Users never construct these, or the arguments are a framework's.
-NOT_OURS_TO_CALL = {"Device", "Precompiles", "Group", "DeviceArguments", "DeviceTrainer"}
+NOT_OURS_TO_CALL = {"Device", "Precompiles", "Group", "Loader", "ParallelModule", "DeviceArguments", "DeviceTrainer"}
 
 
 def call_shape(function):
@@ -75,6 +82,7 @@ def render(names):
     return "\n".join("\n".join([f"[{name}]", *surface(name), ""]) for name in names)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", [*CORE, "commands"])
 def test_the_core(name):
     assert surface(name) == pinned()[name]

@@ -7,10 +7,11 @@ import numbers
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 import torch
 
+from accelerators._ops.dtensors import is_dtensor
 from accelerators._utils.tensors import dtype_name
 from accelerators._utils.tree import Path, map_leaves, show
 from accelerators.distributed.collectives import objects
@@ -35,7 +36,7 @@ class FlatTree:
             leaf = self._leaves[path]
             if isinstance(leaf, torch.Tensor):
                 # In sorted order, because this is a collective of the DTensor's mesh.
-                self.tensors[path] = cast(Any, leaf).full_tensor() if objects.is_dtensor(leaf) else leaf
+                self.tensors[path] = leaf.full_tensor() if is_dtensor(leaf) else leaf
             elif leaf is not None:
                 self.numbers[path] = leaf
         self.is_container = "data" not in self._leaves

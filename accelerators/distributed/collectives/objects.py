@@ -8,21 +8,17 @@ from typing import Any
 
 import torch
 
+from accelerators._ops.dtensors import is_dtensor
 from accelerators._utils.messages import describe
 from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError
-
-
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    """By its members, because importing the class takes about a second."""
-    return type(tensor) is not torch.Tensor and hasattr(tensor, "device_mesh") and hasattr(tensor, "full_tensor")
 
 
 class _Pickler(pickle.Pickler):
     """Left to itself, a device tensor would unpickle onto the sender's device, which is not the receiver's."""
 
     def persistent_id(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor) and is_dtensor(obj):
+        if is_dtensor(obj):
             raise TypeError("a DTensor is only this rank's shard; call its full_tensor() on every rank first")
         if isinstance(obj, torch.Tensor) and not obj.is_cpu and not obj.is_meta:
             return id(obj), obj.detach().cpu(), obj.requires_grad, isinstance(obj, torch.nn.Parameter)

@@ -53,7 +53,7 @@ def connect_store(ranks: Ranks, seconds: float) -> StoreConnection:
     if ranks.master_addr is None or ranks.master_port is None:
         lacking = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in ranks.to_env()]
         raise RendezvousError(
-            f"The launcher ({ranks.launcher}) does not say where its {ranks.world_size} ranks meet. Set "
+            f"The launcher ({ranks.launcher}) gives its {ranks.world_size} ranks no rendezvous address. Set "
             f"{' and '.join(lacking)} on every rank: the address is that of rank 0's host, the port any free one there."
         )
     host, port = ranks.master_addr.strip("[]"), ranks.master_port
