@@ -7,7 +7,7 @@ from functools import cached_property
 from accelerators._utils.parsing import release
 from accelerators.base import BaseDevice
 
-_FIRST_TO_SHARD = (2, 6)  # The first torch in which `fully_shard` is public.
+_FIRST_TO_SHARD = (2, 8)  # The first torch whose `fully_shard` can be told to reduce with plain sums.
 
 
 class BuiltinDevice(BaseDevice):

@@ -31,8 +31,8 @@ T = TypeVar("T")
 
 # hccl casts every other dtype to float32 and back. Only later releases spare float16.
 _REDUCIBLE = frozenset({"float32", "bfloat16"})
-# The first release with torch 2.7, whose fully_shard has kernels for hpu.
-_FIRST_TO_SHARD = (1, 22)
+# The first release whose torch can tell `fully_shard` to reduce with sums. Older releases of hccl have no average.
+_FIRST_TO_SHARD = (1, 23)
 
 
 class Gaudi(BaseDevice):

@@ -22,7 +22,7 @@ def builtin(name, *parts):
 
 DEVICES = {
     "cpu": (lambda: builtin("cpu"), ALL),
-    "cpu-torch-2.5": (lambda: builtin("cpu", {"packages": {"torch": "2.5.1"}}), {"mesh", "split"}),
+    "cpu-torch-2.7": (lambda: builtin("cpu", {"packages": {"torch": "2.7.1"}}), {"mesh", "split"}),
     "cuda": (lambda: builtin("cuda", gpus.nvidia(2), gpus.CUDA), ALL),
     "rocm": (lambda: builtin("cuda", gpus.amd(2), gpus.ROCM), ALL),
     "jetson": (lambda: builtin("cuda", gpus.files("/etc/nv_tegra_release"), gpus.CUDA), {"split"}),
@@ -56,7 +56,7 @@ def test_capabilities_follow_the_stack_and_every_missing_one_has_a_remedy(name):
 )
 def test_gaudi_names_just_the_steps_that_would_let_it_shard(name, mode, upgrade):
     remedy = DEVICES[name][0]().remedy_for("shard")
-    assert ("PT_HPU_LAZY_MODE=0" in remedy, "1.22" in remedy) == (mode, upgrade)
+    assert ("PT_HPU_LAZY_MODE=0" in remedy, "1.23" in remedy) == (mode, upgrade)
 
 
 @pytest.mark.parametrize("name", DEVICES)

@@ -99,5 +99,8 @@ def test_a_slice_that_only_the_metadata_describes(monkeypatch):
     with mock.patch.object(vendor, "_get_metadata", metadata.__getitem__):
         ours = written_by_us(tpu(), job(2, 8, 4), {}, {})
         assert (ours["TPU_PROCESS_BOUNDS"], ours["CLOUD_TPU_TASK_ID"], ours["TPU_VISIBLE_CHIPS"]) == ("2,2,2", "6", "2")
+        injected = {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_PROCESS_ADDRESSES": "a:8476,b:8476", "TPU_PROCESS_PORT": "8476"}
+        replaced = written_by_us(tpu(**injected), job(2, 8, 4), {}, injected)
+        assert (replaced["TPU_PROCESS_ADDRESSES"].count(","), replaced["TPU_PROCESS_PORT"]) == (7, "8478")
         with pytest.raises(PlacementError, match="a topology of 2,2,2, but this one has 4 ranks"):
             written_by_us(tpu(), job(2, 4, 2), {}, {})
