@@ -1,20 +1,27 @@
-"""Walking nests of containers, and rebuilding them as the same types without touching the originals."""
+"""Walking nested containers, and rebuilding them as the same types without touching the originals."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections import UserList, deque
+from collections import ChainMap, UserList, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
+from torch.utils import _pytree as pytree
+
+from accelerators._utils.copying import attributes, bare_copy, independent_copy, set_attribute
 from accelerators.errors import ArgumentError
 
 Path = Any
 """The root's name, or a pair of the parent's path and a key. It becomes text only when an error needs it."""
 
 _DEEPEST = 100
+_SEQUENCES = (list, tuple, UserList, deque)
+# Class attributes that mark attrs, pydantic 2 and pydantic 1.
+_RECORD_MARKS = ("__attrs_attrs__", "__pydantic_fields_set__", "__fields_set__")
+# Slots in which those libraries keep notes of their own.
+_BOOKKEEPING = frozenset({"_attrs_cached_hash", "__pydantic_fields_set__", "__fields_set__"})
 
 
 class _Attribute(str):
@@ -30,11 +37,17 @@ def show(path: Path) -> str:
     return f'{show(parent)}["{key}"]' if isinstance(key, str) else f"{show(parent)}[{key!r}]"
 
 
+def is_standard_container(kind: type) -> bool:
+    """Whether Python itself defines what such an object holds: a mapping, a sequence, a namespace or a dataclass."""
+    return issubclass(kind, (Mapping, *_SEQUENCES, SimpleNamespace)) or dataclasses.is_dataclass(kind)
+
+
 def map_leaves(
     function: Callable[[Any, Path], Any], data: Any, path: Path, leaf_type: type | tuple[type, ...], depth: int = 0
 ) -> Any:
     """Apply `function` to everything that is not a container.
 
+    Containers are the standard ones, attrs and pydantic classes, and classes registered with torch's pytree.
     An instance of `leaf_type` is never looked into, and is found in the attributes of a dict or list subclass too.
     """
     if depth > _DEEPEST:
@@ -48,63 +61,77 @@ def map_leaves(
             else map_leaves(function, item, (path, key), leaf_type, depth)
             for key, item in data.items()
         }
+    if isinstance(data, leaf_type):
+        return function(data, path)
     if type(data) is list:
         return [map_leaves(function, item, (path, index), leaf_type, depth) for index, item in enumerate(data)]
-    if isinstance(data, leaf_type):
+    if data is None or isinstance(data, (str, int, float)):
         return function(data, path)
 
     def visit(item: Any, key: object) -> Any:
         return map_leaves(function, item, (path, key), leaf_type, depth)
 
+    kind = type(data)
     if isinstance(data, Mapping):
-        rebuilt = _with_items(data, {key: visit(item, key) for key, item in data.items()})
-    elif isinstance(data, (list, tuple, UserList, deque)):
+        items = dict(data.items())
+        rebuilt = _with_items(data, items, {key: visit(item, key) for key, item in items.items()}, path)
+    elif isinstance(data, _SEQUENCES):
         rebuilt = _with_elements(data, [visit(item, index) for index, item in enumerate(data)])
-    elif isinstance(data, SimpleNamespace) or (dataclasses.is_dataclass(data) and not isinstance(data, type)):
+    elif is_standard_container(kind):
+        return _with_fields(data, visit)
+    elif node := pytree.SUPPORTED_NODES.get(kind):
+        children, context = node.flatten_fn(data)
+        return node.unflatten_fn([visit(child, index) for index, child in enumerate(children)], context)
+    elif any(hasattr(kind, mark) for mark in _RECORD_MARKS):
         return _with_fields(data, visit)
     else:
         return function(data, path)
-    for name, item in list(getattr(data, "__dict__", {}).items()):
-        if isinstance(item, leaf_type) and rebuilt is not data and vars(rebuilt).get(name, item) is item:
-            vars(rebuilt)[name] = visit(item, _Attribute(name))
+    if rebuilt is not data:
+        _visit_attributes(data, rebuilt, visit, leaf_type)
     return rebuilt
 
 
-def _shallow_copy(container: Any) -> Any:
-    """A copy that can be filled without changing the original, also where the items live in an attribute."""
-    try:
-        clone = copy.copy(container)
-    except (TypeError, KeyError):
-        # copy() calls the constructor of some dict subclasses, and trips over a __getattr__ that raises KeyError.
-        kind: Any = type(container)
-        clone = kind.__new__(kind)
-        vars(clone).update(vars(container))
-    attributes = getattr(container, "__dict__", {})
-    if attributes is container:
-        clone.__dict__ = clone
-    elif attributes and not isinstance(container, (dict, list)):
-        vars(clone).update(
-            {name: copy.copy(item) for name, item in attributes.items() if isinstance(item, (dict, list))}
-        )
-    return clone
+def _visit_attributes(container: Any, rebuilt: Any, visit: Callable[[Any, object], Any], leaf_type: Any) -> None:
+    """Visit the leaves that a mapping or sequence has as attributes, unless rebuilding it has replaced them."""
+    present = attributes(rebuilt)
+    for name, item in attributes(container).items():
+        if isinstance(item, leaf_type) and present.get(name, item) is item:
+            set_attribute(rebuilt, name, visit(item, _Attribute(name)))
 
 
-def _with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def _with_items(mapping: Mapping[Any, Any], old: dict[Any, Any], new: dict[Any, Any], path: Path) -> Any:
     if isinstance(mapping, MutableMapping):
         try:
-            clone = _shallow_copy(mapping)
-            for key, item in items.items():
-                clone[key] = item
+            clone = independent_copy(mapping)
+            if _fill(clone, mapping, old, new):
+                return clone
         except TypeError:
             pass  # A frozen subclass of dict.
-        else:
-            return clone
-    return type(mapping)(items)  # type: ignore[call-arg]
+    try:
+        return type(mapping)(new)  # type: ignore[call-arg]
+    except TypeError as error:
+        raise ArgumentError(
+            f"{show(path)} is a {type(mapping).__name__}, which can neither be copied nor be built from a dict. "
+            "Pass dict() of it."
+        ) from error
+
+
+def _fill(clone: Any, original: MutableMapping[Any, Any], old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    """Put the new items in the copy. False, with the original restored, if the two turn out to share their items."""
+    for key, item in new.items():
+        if item is old[key]:
+            continue
+        owner = next(each for each in clone.maps if key in each) if isinstance(clone, ChainMap) else clone
+        (owner if isinstance(owner, MutableMapping) else clone)[key] = item
+        if original[key] is item:
+            original[key] = old[key]
+            return False
+    return True
 
 
 def _with_elements(sequence: Any, elements: list[Any]) -> Any:
     if not isinstance(sequence, tuple):
-        clone = _shallow_copy(sequence)
+        clone = independent_copy(sequence)
         clone.clear()
         clone.extend(elements)
         return clone
@@ -120,9 +147,13 @@ def _with_elements(sequence: Any, elements: list[Any]) -> Any:
 
 def _with_fields(record: Any, visit: Callable[[Any, object], Any]) -> Any:
     """Copy rather than construct: that keeps `init=False` fields, and does not run `__post_init__` again."""
-    declared = [field.name for field in dataclasses.fields(record)] if dataclasses.is_dataclass(record) else []
-    clone = object.__new__(type(record)) if declared else copy.copy(record)
-    for name in dict.fromkeys([*declared, *getattr(record, "__dict__", {})]):
-        if hasattr(record, name):
-            object.__setattr__(clone, name, visit(getattr(record, name), _Attribute(name)))
+    clone, values = bare_copy(record), attributes(record)
+    if dataclasses.is_dataclass(record):  # A default that was never assigned is an attribute of the class.
+        names = [field.name for field in dataclasses.fields(record) if field.name not in values]
+        values |= {name: getattr(record, name) for name in names if hasattr(record, name)}
+    for name, value in values.items():
+        if name not in _BOOKKEEPING:
+            set_attribute(clone, name, visit(value, _Attribute(name)))
+        elif isinstance(value, set):
+            set_attribute(clone, name, set(value))
     return clone
