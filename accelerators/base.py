@@ -346,9 +346,9 @@ class BaseDevice(ABC):
 
     def compile(self, module: T, **options: Any) -> T:
         self._bound()
-        import torch
+        from accelerators._ops.compile import compile_model
 
-        return cast(T, torch.compile(cast(Any, module), **options))
+        return cast(T, compile_model(module, options))
 
     def _bound(self) -> torch.device:
         try:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from accelerators._ops.compile import uncompiled
 from accelerators.protocol._parallel import ParallelModule
 
 
@@ -28,12 +28,7 @@ class SingleRank(ParallelModule):
 
 def unwrap(model: torch.nn.Module) -> torch.nn.Module:
     """The bare module inside what `data_parallel`, `shard` and `compile` returned, in any order."""
-    # Nothing is compiled before torch has imported its compiler, which takes seconds.
-    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
-    while True:
-        if isinstance(model, compiled):
-            model = model.get_submodule("_orig_mod")
-        elif isinstance(model, (ParallelModule, DistributedDataParallel)):
-            model = model.module
-        else:
-            return model
+    model = uncompiled(model)
+    while isinstance(model, (ParallelModule, DistributedDataParallel)):
+        model = uncompiled(model.module)
+    return model
