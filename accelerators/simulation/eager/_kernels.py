@@ -33,6 +33,7 @@ def install(device: EagerDevice) -> None:
         "resize_": _resize,
         "set_": lambda device, tensor: tensor.set_(tensor.new_empty(0)),
         "view.dtype": _view_as_dtype,
+        "histc": _histc,
         "record_stream": lambda device, tensor, stream: None,
         "_has_compatible_shallow_copy_type": _can_swap_data,
     }
@@ -202,3 +203,10 @@ def _view_as_dtype(device: EagerDevice, tensor: torch.Tensor, dtype: torch.dtype
             "so its bits are not those that torch expects"
         )
     return _internals.view_as_dtype(tensor, dtype)
+
+
+def _histc(device: EagerDevice, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """An accelerator counts integers too, into their own dtype, where the CPU's kernel takes floats only."""
+    host = on_host(values)
+    counts = torch.histc(host if host.is_floating_point() else host.double(), *args, **kwargs)
+    return device._adopt(counts.to(values.dtype), values.device)
