@@ -11,7 +11,7 @@ EAGER = ("trn2-native", "gaudi3-eager", "tpu-v6e-native")
 ANY_SIZE = [name for name in sharding.SCENARIOS if name != "replicas"]
 
 
-@on_ranks("cpu", full=EAGER, preload="transformers")
+@on_ranks("cpu", "gaudi3-eager", full=EAGER, preload="transformers")
 @pytest.mark.parametrize("name", ANY_SIZE)
 def test_llama(device, group, name, tmp_path):
     sharding.check_scenario(device, group, name, tmp_path)

@@ -356,3 +356,53 @@ def test_ddp_averages_accumulated_gradients_and_shares_buffers():
         loss_of(model.eval(), 0, TOY)
         dist.all_gather_object(means := [None, None], model.module[2].running_mean.tolist())
         assert means[0] == means[1]
+
+
+@on_toy_ranks
+def test_a_storage_resizes_under_its_views_and_the_figures_follow():
+    tensor = torch.arange(100.0, device=TOY)
+    view, storage = tensor[:2], tensor.untyped_storage()
+    gc.collect()
+    before = toy.memory_allocated
+    storage.resize_(800)
+    assert toy.memory_allocated == before + 400
+    assert view.tolist() == [0, 1]
+    storage.resize_(0)
+    assert toy.memory_allocated == before - 400
+    with pytest.raises(RuntimeError):
+        tensor + 1
+    storage.resize_(400)
+    tensor.fill_(7)
+    assert view.tolist() == [7, 7]
+
+
+@on_toy_ranks
+def test_streams_and_events():
+    module = torch.toy
+    default, side = module.current_stream(), module.Stream(priority=-1)
+    with module.stream(side):
+        assert module.current_stream() == torch.accelerator.current_stream() == side != default
+        start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
+        start.record()
+        on_toy(1.0).record_stream(default)
+        default.wait_event(side.record_event(end))
+    assert module.current_stream() == default
+    assert side.device == TOY
+    assert start.elapsed_time(end) > 0
+    with pytest.raises(TypeError, match="Expected a Stream"):
+        default.wait_stream(end)
+
+
+@on_toy_ranks
+def test_functional_collectives_find_a_group_by_its_name():
+    from torch.distributed import _functional_collectives as functional
+
+    alone, both = [dist.new_group([rank]) for rank in range(2)][RANK], dist.group.WORLD
+    assert alone.group_name != both.group_name
+    values = on_toy(1.0, 2.0) + 10 * RANK
+    assert functional.all_reduce(values, "sum", alone).tolist() == values.tolist()
+    assert functional.all_reduce(values, "sum", both).tolist() == [12, 14]
+    assert functional.all_gather_tensor(values, 0, both).tolist() == [1, 2, 11, 12]
+    assert functional.reduce_scatter_tensor(values, "sum", 0, both).tolist() == [12 + 2 * RANK]
+    with pytest.raises(RuntimeError, match="Unsupported ReduceOp"):
+        functional.all_reduce(values, "avg", both)

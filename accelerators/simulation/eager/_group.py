@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from accelerators.simulation.eager import _internals
-from accelerators.simulation.eager._wire import Wire
+from accelerators.simulation.eager._transport import GlooTransport
 
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
@@ -54,7 +54,8 @@ class StrictProcessGroup(dist.ProcessGroup):
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self._wire = Wire(store, rank, size, timeout)
+        self._transport = GlooTransport(store, rank, size, timeout)
+        self._name = self._description = ""
 
     @classmethod
     def register(cls, *aliases: str) -> None:
@@ -74,6 +75,25 @@ class StrictProcessGroup(dist.ProcessGroup):
 
     def getBackendName(self) -> str:
         return self.backend_name
+
+    # torch keeps these in a group's C++ backend, which this group lacks. DTensor finds its groups by name.
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    group_name = property(getGroupName)
+    group_desc = property(getGroupDesc)
+    _set_group_name = setGroupName
+    _set_group_desc = setGroupDesc
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -95,26 +115,26 @@ class StrictProcessGroup(dist.ProcessGroup):
         if self.broadcast_as_sum:
             result = self._reduce(tensor if self.rank() == opts.rootRank else torch.zeros_like(tensor), "SUM")
         else:
-            result = self._wire.gather(tensor)[opts.rootRank]
+            result = self._transport.gather(tensor)[opts.rootRank]
         return _fill(tensors, [result])
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         self.check("all_gather", [*outputs[0], *inputs])
-        return _fill(outputs[0], self._wire.gather(inputs[0], [output.numel() for output in outputs[0]]))
+        return _fill(outputs[0], self._transport.gather(inputs[0], [output.numel() for output in outputs[0]]))
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, opts: Any = None) -> Any:
         self.check("all_gather_into_tensor", [output, tensor])
-        return _fill([output], [torch.cat(self._wire.gather(tensor))])
+        return _fill([output], [torch.cat(self._transport.gather(tensor))])
 
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         self.check("gather", [*(outputs[0] if outputs else ()), *inputs])
-        parts = self._wire.gather(inputs[0])
+        parts = self._transport.gather(inputs[0])
         return _fill(outputs[0], parts) if self.rank() == opts.rootRank else _fill([], [])
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Any:
         self.check("scatter", [*outputs, *(inputs[0] if inputs else ())])
         parts = inputs[0] if self.rank() == opts.rootRank else outputs * self.size()
-        return _fill(outputs, [self._wire.exchange(parts)[opts.rootRank]])
+        return _fill(outputs, [self._transport.exchange(parts)[opts.rootRank]])
 
     def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         self.check("reduce_scatter", [*outputs, *inputs[0]])
@@ -126,27 +146,44 @@ class StrictProcessGroup(dist.ProcessGroup):
 
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
         self.check("all_to_all", [*outputs, *inputs])
-        return _fill(outputs, self._wire.exchange(inputs))
+        return _fill(outputs, self._transport.exchange(inputs))
 
     def all_to_all_single(self, output: Any, tensor: Any, output_sizes: Any, input_sizes: Any, opts: Any = None) -> Any:
         self.check("all_to_all_single", [output, tensor])
         parts = tensor.split(input_sizes) if input_sizes else tensor.tensor_split(self.size())
-        return _fill([output], [torch.cat(self._wire.exchange(parts))])
+        return _fill([output], [torch.cat(self._transport.exchange(parts))])
 
     def send(self, tensors: Any, peer: int, tag: int) -> Any:
         self.check("send", tensors)
-        return self._wire.send(tensors[0], peer, tag)
+        return self._transport.send(tensors[0], peer, tag)
 
     def recv(self, tensors: Any, peer: int, tag: int) -> Any:
         self.check("recv", tensors)
-        return _fill(tensors, [self._wire.receive(tensors[0], peer, tag)])
+        return _fill(tensors, [self._transport.receive(tensors[0], peer, tag)])
 
     def barrier(self, opts: Any = None) -> Any:
         self.check("barrier", [])
-        self._wire.barrier()
+        self._transport.barrier()
         return _fill([], [])
 
+    # torch's functional collectives, and so DTensor, call these forms even for one tensor.
+
+    def allreduce_coalesced(self, tensors: Any, opts: Any = None) -> Any:
+        return self.allreduce(tensors, opts)
+
+    def all_gather_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        for output, tensor in zip(outputs, inputs, strict=True):
+            self.all_gather_single(output, tensor, opts)
+        return _internals.finished_work(list(outputs))
+
+    def reduce_scatter_single_coalesced(self, outputs: Any, inputs: Any, opts: Any = None) -> Any:
+        for output, tensor in zip(outputs, inputs, strict=True):
+            self.reduce_scatter_single(output, tensor, opts)
+        return _internals.finished_work(list(outputs))
+
     # Their names in earlier versions of torch.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     alltoall_base = all_to_all_single
@@ -156,7 +193,7 @@ class StrictProcessGroup(dist.ProcessGroup):
             raise RuntimeError(f"Unsupported ReduceOp for {self.backend_name}: {op}")
         if tensor.dtype in self.irreducible:
             raise RuntimeError(f"{self.backend_name} cannot reduce {tensor.dtype}")
-        parts = self._wire.gather(tensor)
+        parts = self._transport.gather(tensor)
         if tensor.dtype in self.through_float32:
             parts = [part.float() for part in parts]
         result = functools.reduce(_COMBINE[op], parts)

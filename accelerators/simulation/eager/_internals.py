@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+S = TypeVar("S", bound=torch.Stream)
 
 _C: Any = torch._C
 _aten: Any = torch.ops.aten
@@ -90,6 +92,20 @@ def storage_at(storage: torch.UntypedStorage, device: torch.device) -> torch.Unt
     """The same bytes, said to be on another device. The result does not own them."""
     alias: torch.UntypedStorage = _C._construct_storage_from_data_pointer(storage.data_ptr(), device, storage.nbytes())
     return alias
+
+
+def point_at(storage: Any, host: torch.UntypedStorage) -> None:
+    """Make a device storage refer to a CPU storage's bytes, without owning them."""
+    # torch swaps only storages of one size, or with an empty one.
+    for source in (torch.UntypedStorage(0, device="cpu"), host):
+        storage._swap_data_ptr_(storage_at(source, storage.device))
+
+
+def new_stream(cls: type[S], stream_id: int, index: int) -> S:
+    """An instance of a subclass of `torch.Stream`, made without asking the device guard for a stream."""
+    kind = int(_C._autograd.DeviceType.PrivateUse1)
+    stream: S = _C.Stream.__new__(cls, stream_id=stream_id, device_index=index, device_type=kind)
+    return stream
 
 
 def blank_tensor(device: torch.device, dtype: torch.dtype) -> torch.Tensor:

@@ -58,3 +58,12 @@ def take_over(tensor: torch.Tensor, host: torch.Tensor, usage: Usage) -> None:
     vars(storage)["allocation"] = _Allocation(host.untyped_storage(), usage)
     _internals.set_storage(tensor, storage, host.storage_offset(), host.shape, host.stride())
     _internals.copy_lazy_bits(host, tensor)
+
+
+def resize(storage: torch.UntypedStorage, size: int, usage: Usage) -> None:
+    """Give a device storage other bytes, under all the tensors that view it. It keeps as much as fits."""
+    host = torch.UntypedStorage(size, device=CPU)
+    if kept := min(size, storage.nbytes()):
+        host[:kept].copy_(_internals.storage_at(storage, CPU)[:kept])
+    _internals.point_at(storage, host)
+    vars(storage)["allocation"] = _Allocation(host, usage)

@@ -6,24 +6,23 @@ import functools
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from accelerators.simulation.eager import _internals
+from accelerators.simulation.eager import _internals, _memory
+from accelerators.simulation.eager._state import DeviceState
+from accelerators.simulation.eager._streams import Streams
 
-if TYPE_CHECKING:
-    from accelerators.simulation.eager._device import EagerDevice
 
-
-def install(device: EagerDevice, module: ModuleType) -> None:
-    _complete_module(device, module)
+def install(device: DeviceState, streams: Streams, module: ModuleType) -> None:
+    _complete_module(device, streams, module)
     _support_storages(device)
-    _answer_accelerator_calls(device)
+    _answer_accelerator_calls(device, streams)
     _skip_pinning()
 
 
-def _complete_module(device: EagerDevice, module: ModuleType) -> None:
+def _complete_module(device: DeviceState, streams: Streams, module: ModuleType) -> None:
     called_by_torch = {
         "is_available": lambda: True,
         "is_initialized": lambda: device.started,
@@ -34,6 +33,10 @@ def _complete_module(device: EagerDevice, module: ModuleType) -> None:
         "get_rng_state": lambda index=None: device.get_rng_state(),
         "set_rng_state": lambda state, index=None: device.set_rng_state(state),
         "get_amp_supported_dtype": lambda: [torch.bfloat16, torch.float16],
+        "Stream": streams.Stream,
+        "Event": streams.Event,
+        "stream": streams.stream,
+        "current_stream": streams.current_stream,
         "_is_in_bad_fork": lambda: False,
         "_initialized": False,
     }
@@ -41,8 +44,8 @@ def _complete_module(device: EagerDevice, module: ModuleType) -> None:
         vars(module).setdefault(name, default)
 
 
-def _support_storages(device: EagerDevice) -> None:
-    """`deepcopy` and `torch.load` allocate storages without a tensor, which needs an allocator written in C++."""
+def _support_storages(device: DeviceState) -> None:
+    """`deepcopy`, `torch.load` and `fully_shard` allocate storages directly, which needs an allocator in C++."""
 
     def copy_to(storage: torch.UntypedStorage, target: torch.device) -> torch.UntypedStorage:
         content = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -54,7 +57,15 @@ def _support_storages(device: EagerDevice) -> None:
     def clone(storage: torch.UntypedStorage) -> Any:
         return copy_to(storage, storage.device) if storage.device.type == device.name else stock_clone(storage)
 
+    def resize(storage: torch.UntypedStorage, size: int) -> Any:
+        if storage.device.type != device.name:
+            return stock_resize(storage, size)
+        _memory.resize(storage, size, device._usage)
+        return storage
+
     stock_clone: Any = torch.UntypedStorage.clone
+    stock_resize: Any = torch.UntypedStorage.resize_
+    torch.UntypedStorage.resize_ = resize  # type: ignore[method-assign,assignment]
     torch.UntypedStorage.clone = clone  # type: ignore[method-assign,assignment]
     torch.serialization.register_package(0, lambda storage: None, restore)
 
@@ -83,7 +94,7 @@ def _skip_pinning() -> None:
     _internals.implement("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
 
 
-def _answer_accelerator_calls(device: EagerDevice) -> None:
+def _answer_accelerator_calls(device: DeviceState, streams: Streams) -> None:
     def select(index: int) -> int:
         previous = device.current_index
         if index >= 0:
@@ -101,6 +112,8 @@ def _answer_accelerator_calls(device: EagerDevice) -> None:
         exchangeDevice=select,
         maybeExchangeDevice=select,
         synchronizeDevice=lambda index: device.start(),
+        getStream=streams.current_stream,
+        setStream=streams.set_stream,
         isAllocatorInitialized=lambda: device.started,
         emptyCache=lambda: None,
         emptyHostCache=lambda: None,

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 
-class Wire:
-    """Results are flat CPU tensors."""
+class GlooTransport:
+    """One group's gloo connection. Results are flat CPU tensors."""
 
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
