@@ -1,4 +1,4 @@
-"""Which cards ranks can be placed on, by the module ids with which the vendor's variables name them."""
+"""The cards that ranks can use. The vendor's variables name a card by its module id, its slot in the server."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def requested_module(host: Host) -> int | None:
 
 
 def pinned_module(host: Host, modules: Modules, ranks: Ranks) -> int | None:
-    """The requested module, unless the request was evidently meant for another process."""
+    """The module in HLS_MODULE_ID. None, with a warning, if that value was meant for another process."""
     module = requested_module(host)
     if module is None:
         return None
@@ -97,7 +97,7 @@ def spell(modules: Iterable[int]) -> str:
 
 
 def _without_ids(host: Host, cards: list[Card], listed: list[int] | None) -> Modules:
-    """Follow the vendor, which tries the local rank as a module id and then, unless there is a list, any free card."""
+    """For a driver that reports no module ids. Like the vendor, use the visible list, or else the local ranks."""
     faults = [fault for card in cards if (fault := fault_of(host, card))]
     usable = len(cards) - len(faults)
     if not usable:

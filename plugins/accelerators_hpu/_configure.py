@@ -11,7 +11,7 @@ from accelerators import ArgumentError
 BF16_LIST = "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST"
 FP32_LIST = "PT_HPU_AUTOCAST_FP32_OPS_LIST"
 
-# That of release 1.19.
+# The default bfloat16 list of release 1.19.
 _DEFAULT_BF16 = """
     addbmm addmm baddbmm batch_norm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d dot
     dropout feature_dropout group_norm instance_norm layer_norm leaky_relu linear log_softmax matmul mean mm mul mv
@@ -27,9 +27,14 @@ def configure(
 ) -> None:
     """Choose the operators that autocast runs in bfloat16 and in float32 on Gaudi. Call it before importing torch.
 
-    Each argument is a list of names, or the path of a file of them, and replaces the vendor's list. None leaves that
-    list alone, except that `fp32_ops` are taken off the vendor's default bfloat16 list, which would otherwise win.
-    Raises `ArgumentError`, and changes nothing, if a list is malformed, the two overlap, or it is too late.
+    Args:
+        bf16_ops: Operator names, or the path of a file of them, to replace the vendor's bfloat16 list. With None,
+            that list only loses the names in `fp32_ops`, since it would otherwise take precedence.
+        fp32_ops: The same for the float32 list. None leaves it alone.
+
+    Raises:
+        ArgumentError: A list is malformed, the two overlap, or the vendor has read its lists already. Nothing is
+            changed then.
     """
     from accelerators_hpu._op_lists import as_vendor_sees, publish, read_file, read_names
 
@@ -62,7 +67,7 @@ def configure(
 
 
 def tidied_op_lists(env: Mapping[str, str]) -> dict[str, str]:
-    """Clean copies of those files, named by the vendor's own variables, in which it would overlook entries."""
+    """Variables that point the vendor at cleaned copies of the user's lists, where it would misread the originals."""
     from accelerators_hpu._op_lists import as_vendor_sees, publish, read_file
 
     tidied = {}

@@ -1,4 +1,4 @@
-"""The `hpu` device. Most machines have no Gaudi, so what only one with a card needs is imported late."""
+"""The `hpu` device. Most machines have no Gaudi, so code that needs a card is imported late."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# hccl casts every other dtype to float32 and back. Only later releases spare float16.
+# hccl reduces every other dtype in float32; float16 too, except in later releases.
 _REDUCIBLE = frozenset({"float32", "bfloat16"})
 # The first release whose torch can tell `fully_shard` to reduce with sums. Older releases of hccl have no average.
 _FIRST_TO_SHARD = (1, 23)
@@ -94,8 +94,8 @@ class Gaudi(BaseDevice):
 
         env = tidied_switches(self.host) | tidied_op_lists(self.host.env)
         if VISIBLE in self.host.env:
-            # Lacking a module id, the import indexes the list by local rank, and fails where a scheduler gave each
-            # rank only its own card. It claims nothing, so any id serves until the placement replaces it.
+            # Without a module id, the import indexes the list by local rank, which fails if a scheduler gave each rank
+            # only its own card. The import claims no card, so any id will do until the placement replaces it.
             env[MODULE_ID] = self.host.env.get(MODULE_ID, "0")
         return env
 
@@ -103,7 +103,7 @@ class Gaudi(BaseDevice):
         from accelerators_hpu._runtime import start
 
         self._lazy_core = start(self.host, self.probe(), self.dtypes, ranks, placement)
-        # Lazy mode leaves a large pageable tensor to another thread, which reads it after the call has returned.
+        # In lazy mode, another thread reads the source of a large non-blocking copy after the call has returned.
         self.async_copies = self._lazy_core is None
 
     def bind_thread(self, placement: Placement) -> None:

@@ -1,4 +1,4 @@
-"""Operator lists for autocast: read as people write them, and handed over as the vendor reads them."""
+"""Reading users' operator lists for autocast leniently, and writing them in the vendor's strict format."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ _HARMLESS_NAMES = ("truediv", "iadd")
 
 
 def start(host: Host, probe: Probe, policy: DTypePolicy, ranks: Ranks, placement: Placement) -> ModuleType | None:
-    """Returns the module that marks steps, in lazy mode."""
+    """Load the bridge and claim the card. Returns the module that has `mark_step` in lazy mode, and else None."""
     core, hpu, hccl, internal = (
         import_module(f"habana_frameworks.torch.{name}")
         for name in ("core", "hpu", "distributed.hccl", "utils.internal")
@@ -57,7 +57,7 @@ def start(host: Host, probe: Probe, policy: DTypePolicy, ranks: Ranks, placement
 
 
 def _check_earlier_claim(host: Host, probe: Probe, ranks: Ranks, placement: Placement) -> None:
-    """Without a module id the vendor took the first free card, whatever the visible list says."""
+    """Raise if the script already holds another card. Without a module id, the vendor took the first free one."""
     held = host.env.get(MODULE_ID, "").strip()
     any_will_do = ranks.local_world_size == 1 and probe.count == len(find_cards(host))
     if held != placement.physical and (held or not any_will_do):
@@ -69,7 +69,7 @@ def _check_earlier_claim(host: Host, probe: Probe, ranks: Ranks, placement: Plac
 
 
 def _check_int64() -> None:
-    """The bridge reads its switch once, and eager mode would wrap large values without a word."""
+    """The bridge reads its switch once, and eager mode would silently wrap large values."""
     large = torch.tensor([2**40], device="cpu")
     try:
         kept = torch.equal(large.to("hpu").cpu(), large)

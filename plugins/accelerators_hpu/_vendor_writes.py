@@ -17,16 +17,16 @@ _COPIED = {
 
 
 def rendezvous_variables(host: Host) -> list[str]:
-    """Those that hold just what the vendor writes, and did not when the process started."""
+    """The rank variables that have changed, since the process started, to the values that the import writes."""
     written = [name for name, source in _COPIED.items() if _became(host, name, host.env.get(source))]
-    # A script that gives itself a rank may well choose localhost too, and no launcher knows better.
+    # If the script set RANK itself, it may have chosen this address and port too, so they are kept.
     if "RANK" in written or not _became(host, "RANK", host.env.get("RANK")):
         written += [name for name, value in _FILLED_IN.items() if _became(host, name, value)]
     return written if written and host.package_version(DISTRIBUTION) else []
 
 
 def wrote_module_id(host: Host) -> bool:
-    """The vendor takes the entry of the visible list at the local rank, or else the local rank itself."""
+    """Whether the import set the module id. It uses the visible list's entry at the local rank, or else that rank."""
     local_rank = host.env.get("LOCAL_RANK", "")
     entries = {str(index): entry for index, entry in enumerate(host.env.get(VISIBLE, "").split(","))}
     return _became(host, MODULE_ID, entries.get(local_rank) if VISIBLE in host.env else local_rank)

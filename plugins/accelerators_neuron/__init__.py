@@ -26,7 +26,7 @@ def accelerators_devices(host: Host) -> list[Device]:
 
 @hookimpl
 def accelerators_disowned_variables(host: Host) -> list[str]:
-    """Under torchrun, `import torch_xla` writes the variables by which torch_xla's own spawning is recognised."""
+    """Under torchrun, `import torch_xla` writes variables that would make the job look like torch_xla's own spawn."""
     if "TORCHELASTIC_RUN_ID" not in host.env or "NEURON_PJRT_PROCESS_INDEX" not in host.env:
         return []
     return [

@@ -1,6 +1,6 @@
 """What both stacks decide in the same way: the probe, one core per rank, and the root communicator.
 
-Most machines have no Neuron chip, so the modules that only one with a chip needs are imported late.
+Most machines have no Neuron chip, so modules that need one are imported late.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ class NativeNeuron(NeuronDevice):
             autocast_alternatives=frozenset({"float16", "float32"}),
             reducible=FLOATS,
             gatherable=FLOATS,
-            broadcastable=frozenset(),  # It is a sum.
+            broadcastable=frozenset(),  # A broadcast is a sum, which loses -0.0.
         )
 
     @property
@@ -68,7 +68,7 @@ class NativeNeuron(NeuronDevice):
         import torch
         import torch.distributed as dist
 
-        importlib.import_module("torch_neuronx")  # `import torch` did, unless autoloading is off.
+        importlib.import_module("torch_neuronx")  # `import torch` has loaded it, unless autoloading is off.
         if not hasattr(torch, "neuron"):
             raise RuntimeError("another package has taken torch's only slot for a third-party device")
         self._had_group = dist.is_initialized() and "neuron" in dist.get_backend()
@@ -88,7 +88,7 @@ class NativeNeuron(NeuronDevice):
         except RuntimeError as error:
             if "idx < num_devices" not in str(error):
                 raise
-            # The first seed fixes the number of generators at the number of cores that are visible then.
+            # The first manual_seed() creates one generator for each core visible at that time, and no more later.
             raise RendezvousError(
                 f"torch-neuronx has no random generator for neuron:{ranks.local_rank}, because torch was seeded while "
                 "this process saw only its own core. Seed after device.init_process_group(), not before."

@@ -18,7 +18,7 @@ from accelerators_neuron._flags import FLAGS, compiler_flags, compiler_option
 EXTRACT = "NEURON_EXTRACT_GRAPHS_ONLY"
 # AWS's neuron_parallel_compile sets the first. Ray sets all three.
 EXTRACTION_ENV = {EXTRACT: "1", "NEURON_PARALLEL_COMPILE": "1", "NEURON_FALL_BACK_TO_NULL_NEFF": "1"}
-_MEMORY_PER_COMPILER = 64 * 2**30  # What AWS's tool allows for each.
+_MEMORY_PER_COMPILER = 64 * 2**30  # As in AWS's neuron_parallel_compile.
 
 
 def require_cache(env: Mapping[str, str]) -> None:

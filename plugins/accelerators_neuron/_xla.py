@@ -40,7 +40,7 @@ class XLANeuron(NeuronDevice, XLADevice):
             autocast_alternatives=frozenset(),
             reducible=FLOATS,
             gatherable=FLOATS,
-            broadcastable=frozenset(),  # It is a sum.
+            broadcastable=frozenset(),  # A broadcast is a sum, which loses -0.0.
         )
 
     @property

@@ -1,6 +1,6 @@
 """What both stacks decide in the same way: the probe, one chip per rank, and the topology.
 
-Most machines have no TPU, so the modules that only one with a TPU needs are imported late.
+Most machines have no TPU, so modules that need one are imported late.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class TPUDevice(BaseDevice):
         hardware = find_hardware(self.host)
         visible = self._visible_chips(hardware, granted_chips(self.host, hardware))
         self._refuse_impossible(hardware, ranks)
-        # A rank that is shown one chip may have siblings that were given the others, as under Ray.
+        # Under Ray each rank is shown only its own chip, so count the host's chips instead.
         shape = self._shape(hardware, ranks, len(visible) if len(visible) > 1 else len(hardware.addresses))
         index = list(visible)[self.visible_index(ranks)]
         env = {CHIPS: str(index), DEVICES: str(index), **self._job_env(hardware, ranks, shape, index)}

@@ -87,7 +87,7 @@ class NativeTPU(TPUDevice):
         torch.accelerator.set_device_index(0)
 
     def get_generator_state(self) -> Any:
-        # On torch 2.13 the vendor refuses get_rng_state() in favour of a function that this release lacks.
+        # On torch 2.13, torch.tpu.get_rng_state() raises and names a replacement that torch does not have yet.
         return _tpu().default_generators[0].get_state()
 
     def set_generator_state(self, state: Any) -> None:
@@ -153,7 +153,7 @@ class NativeTPU(TPUDevice):
         _peers.refuse_presets(users, misfits, ranks)
         if shape is None:
             raise _topology.unknown_slice(_TOPOLOGY, ranks)
-        # The runtime demands a master, although only torch.distributed would use it.
+        # The runtime requires MASTER_ADDR and MASTER_PORT, although it does not use them.
         env = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", **ranks.to_env()}
         env[_TOPOLOGY] = _topology.format_shape(shape)
         if addresses or size == 1:

@@ -18,7 +18,7 @@ _BOUNDS, _CHIP_BOUNDS = "TPU_PROCESS_BOUNDS", "TPU_CHIPS_PER_PROCESS_BOUNDS"
 _TASK, _ADDRESSES, _PORT = "CLOUD_TPU_TASK_ID", "TPU_PROCESS_ADDRESSES", "TPU_PROCESS_PORT"
 _NO_METADATA, _TYPE = "TPU_SKIP_MDS_QUERY", "TPU_ACCELERATOR_TYPE"
 _HOSTS = "TPU_WORKER_HOSTNAMES"
-_FIRST_PORT = 8476  # torch_xla's own.
+_FIRST_PORT = 8476  # torch_xla's default.
 
 
 class XLATPU(TPUDevice, XLADevice):
@@ -84,7 +84,7 @@ class XLATPU(TPUDevice, XLADevice):
 
 
 def _platform_variables(env: Mapping[str, str], ranks: Ranks) -> list[str]:
-    """Those that Kaggle or Kubernetes set for one process per host. Unless that is this job, they are replaced."""
+    """The variables to replace, because Kaggle or Kubernetes set them for one process per host and this job differs."""
     addresses = env.get(_ADDRESSES, "").strip()
     hosts = env.get(_HOSTS, "").strip()
     one_per_host = bool(addresses and hosts) and addresses.count(",") == hosts.count(",")

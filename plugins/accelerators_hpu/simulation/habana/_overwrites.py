@@ -29,7 +29,7 @@ def install() -> None:
 
 
 def _replace(module: Any, name: str, replacement: Callable[..., Any], *settings: Any) -> None:
-    """As in the vendor's, `inspect.signature` goes on showing the parameters that the replacement has dropped."""
+    """The vendor uses `wraps` too, so `inspect.signature` still shows parameters that the replacement lacks."""
     stock = getattr(module, name)
 
     @functools.wraps(stock)

@@ -16,12 +16,12 @@ from accelerators_neuron.simulation.native._runtime import runtime
 _TILE = 224 * 1024 // 4  # The int32 numbers that fit in one partition of Trainium2's buffer.
 
 _device = runtime.device
-_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("aten", "IMPL")
 _other_lanes = 0
 
 
 def install() -> None:
-    _library.impl("dropout", _dropout, "AutogradPrivateUse1")  # type: ignore[no-untyped-call]
+    _library.impl("dropout", _dropout, "AutogradPrivateUse1")
     rebuild()
 
 
