@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 
 from accelerators import AcceleratorError
+from accelerators.plugin_utils import release
 
 
 class MissingExtraError(AcceleratorError, ModuleNotFoundError):
@@ -37,10 +38,6 @@ def _require_bounds(extra: str, remedy: str) -> None:
         for bound in filter(None, map(pattern.match, metadata.requires("accelerators") or [])):
             name, oldest = bound.groups()
             found = metadata.version(name)
-            if _release(found) < _release(oldest):
+            if release(found) < release(oldest):
                 message = f"This adapter needs {name} {oldest} or later, but found {found}. {remedy}"
                 raise MissingExtraError(message, name=name)
-
-
-def _release(version: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", version)]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from accelerators.base import BaseDevice
 from accelerators.dtypes import DTypePolicy
+from accelerators.plugin_utils import require_equal_groups
 from accelerators.protocol import Memory, Placement, Probe, Ranks
 from accelerators.xla import _settings
 
@@ -79,6 +80,9 @@ class XLADevice(BaseDevice):
         known = {name: str(value) for name, value in local.items() if value is not None}
         return {"PJRT_DEVICE": self.pjrt_device, **known}
 
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
+        require_equal_groups(groups, "torch_xla")
+
     def place(self, ranks: Ranks) -> Placement:
         return Placement("xla:0", physical=str(self.visible_index(ranks)), env=self.xla_env(ranks))
 
@@ -144,11 +148,11 @@ class XLADevice(BaseDevice):
         torch_xla.sync()
         self.set_generator_state(state)
 
-    def recompute(self, function: Callable[..., T], *args: Any) -> T:
+    def recompute(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         device = self._bound()
         from accelerators.xla._recompute import recompute
 
-        return recompute(function, args, device)
+        return recompute(function, args, kwargs, device)
 
     def synchronize(self) -> None:
         self.mark_step()

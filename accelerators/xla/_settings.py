@@ -6,6 +6,7 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
+from accelerators._utils.parsing import release
 from accelerators.dtypes import DTypePolicy
 from accelerators.host import Host
 from accelerators.protocol import Probe, Status
@@ -45,12 +46,12 @@ def package_problem(host: Host) -> Probe | None:
     if xla is None:
         remedy = "Install the releases of torch and torch-xla that share their first two version numbers"
         return Probe(Status.no_software, reason="torch-xla is not installed", remedy=remedy)
-    if torch is None or _release(torch) != _release(xla):
+    if torch is None or _series(torch) != _series(xla):
         found = f"torch {torch} is installed" if torch else "torch is not installed"
         return Probe(
             Status.no_software,
-            reason=f"torch-xla {xla} loads only beside torch {_release(xla)}, but {found}",
-            remedy=f"Run: pip install 'torch=={_release(xla)}.*'",
+            reason=f"torch-xla {xla} loads only beside torch {_series(xla)}, but {found}",
+            remedy=f"Run: pip install 'torch=={_series(xla)}.*'",
         )
     return None
 
@@ -77,5 +78,5 @@ def _import_chose_device(host: Host) -> bool:
     return all(name in host.env and name not in host.initial_env for name in ("PJRT_DEVICE", "PJRT_DYNAMIC_PLUGINS"))
 
 
-def _release(version: str) -> str:
-    return ".".join(re.findall(r"\d+", version)[:2])
+def _series(version: str) -> str:
+    return ".".join(map(str, release(version)[:2]))

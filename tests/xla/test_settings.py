@@ -5,6 +5,8 @@ import pytest
 from accelerators import Host, Probe, Ranks, Status
 from accelerators.xla import XLADevice
 
+pytestmark = pytest.mark.quick
+
 PACKAGES = {"torch": "2.9.1+cpu", "torch-xla": "2.9.0"}
 
 
