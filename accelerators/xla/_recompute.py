@@ -1,30 +1,141 @@
-"""Activation checkpointing. torch's own neither replays XLA's generator nor stops the compiler from undoing it."""
+"""Activation checkpointing on XLA: `Device.recompute`, and what `torch.utils.checkpoint` needs to work there.
+
+The first pass and its replay are in one graph. Unless the replay's inputs and weights pass through an optimization
+barrier, the compiler merges the two again, and no memory is saved.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.utils.checkpoint
+import torch_xla.core.xla_model as xm
 from torch.utils import _pytree as pytree
 from torch_xla.utils.checkpoint import checkpoint
+
+from accelerators._utils.tree import map_leaves
 
 T = TypeVar("T")
 
 
-def recompute(function: Callable[..., T], args: tuple[Any, ...], device: torch.device) -> T:
+def recompute(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> T:
     if not torch.is_grad_enabled():
-        return function(*args)
-    # torch_xla's checkpoint follows only the tensors that it is given and returns directly, so nests travel flat.
-    inputs, input_layout = pytree.tree_flatten(args)
-    output_layouts = []
-
-    def segment(anchor: torch.Tensor, *leaves: Any) -> tuple[Any, ...]:
-        outputs, layout = pytree.tree_flatten(function(*pytree.tree_unflatten(leaves, input_layout)))
-        output_layouts.append(layout)
-        return (anchor.clone(), *outputs)
-
+        return function(*args, **kwargs)
+    # torch_xla's checkpoint follows only the tensors that it is given and returns directly, so both travel flat.
+    leaves, layout = pytree.tree_flatten((args, kwargs))
+    segment = _Segment(function, layout)
     # Without an input that needs a gradient, the parameters inside would get none.
     anchor = torch.zeros((), device=device, requires_grad=True)
-    _, *outputs = checkpoint(segment, anchor, *inputs)
-    return cast(T, pytree.tree_unflatten(outputs, output_layouts[0]))
+    outputs = iter(checkpoint(segment.forward, anchor, *leaves)[1:])
+    return cast(T, _map_tensors(lambda _: next(outputs), segment.results.pop()))
+
+
+class _Segment(torch.nn.Module):
+    """A module, because torch_xla puts weights behind its barrier only when it is given a module's method."""
+
+    def __init__(self, function: Callable[..., Any], layout: pytree.TreeSpec) -> None:
+        super().__init__()
+        self.used = torch.nn.ModuleList(_modules_of(function))
+        self.call = function, layout
+        self.results: list[Any] = []
+
+    def forward(self, anchor: torch.Tensor, *leaves: Any) -> tuple[torch.Tensor, ...]:
+        function, layout = self.call
+        args, kwargs = pytree.tree_unflatten(leaves, layout)
+        result, tensors = function(*args, **kwargs), [anchor.clone()]
+        _map_tensors(lambda tensor: tensors.append(tensor) or tensor, result)  # type: ignore[func-returns-value]
+        if not torch.is_grad_enabled():  # This is the first pass, not the replay.
+            self.results.append(result)
+        return tuple(tensors)
+
+    def buffers(self, recurse: bool = True) -> Iterator[torch.Tensor]:
+        return (buffer for buffer in super().buffers(recurse) if buffer.is_xla)
+
+    def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
+        return (parameter for parameter in super().parameters(recurse) if parameter.is_xla)
+
+
+def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
+    def visit(leaf: Any, path: object) -> Any:
+        return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    return map_leaves(visit, data, "result", torch.Tensor)
+
+
+def _modules_of(function: Any) -> Iterator[torch.nn.Module]:
+    """The modules that a callable is, is bound to, or holds as a partial or a closure."""
+    held, seen = [function], set()
+    for each in held:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, torch.nn.Module):
+            yield each
+        elif isinstance(each, functools.partial):
+            held += [each.func, *each.args, *each.keywords.values()]
+        elif inspect.ismethod(each):
+            held.append(each.__self__)
+        elif inspect.isfunction(each):
+            for cell in each.__closure__ or ():
+                with suppress(ValueError):  # The variable has no value yet.
+                    held.append(cell.cell_contents)
+
+
+@functools.cache
+def support_torch_checkpoint() -> None:
+    """Make `torch.utils.checkpoint` work on XLA tensors, also for code that has already imported the function."""
+    vars(torch)["xla"] = _device_module()
+    stock: Any = torch.utils.checkpoint
+    stock.DefaultDeviceType.set_device_type("xla")  # For a segment that gets no tensor by position.
+    reentrant_backward = stock.CheckpointFunction.backward
+    start_non_reentrant = stock._checkpoint_without_reentrant_generator
+
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        ctx.run_function = functools.partial(_replay, ctx.run_function, list(gradients))
+        try:
+            return reentrant_backward(ctx, *gradients)
+        finally:
+            ctx.run_function = ctx.run_function.args[0]
+
+    def start(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # torch makes the first pass itself, and calls this function only for the replay.
+        seed = xm.get_rng_state()
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            with xm.fork_rng():
+                xm.set_rng_state(seed)  # torch restores only the devices of the tensors that it gets by position.
+                return _replay(function, [], *args, **kwargs)
+
+        return start_non_reentrant(replay, *args, **kwargs)
+
+    stock.CheckpointFunction.backward = staticmethod(backward)
+    stock._checkpoint_without_reentrant_generator = start
+
+
+def _replay(function: Callable[..., T], gradients: list[Any], /, *args: Any, **kwargs: Any) -> T:
+    weights = [parameter for module in _modules_of(function) for parameter in module.parameters()]
+    leaves = pytree.tree_leaves((args, kwargs, gradients, weights))
+    if tensors := {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_xla}:
+        xm.optimization_barrier_(list(tensors.values()))
+    return function(*args, **kwargs)
+
+
+def _device_module() -> ModuleType:
+    """What torch looks for as `torch.xla` to save and restore a generator. Each process has one XLA device."""
+    module = ModuleType("torch.xla")
+    vars(module).update(
+        _initialized=True,
+        is_available=lambda: True,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        device=lambda device: nullcontext(),
+        get_rng_state=lambda device=None: xm.get_rng_state(),
+        set_rng_state=lambda state, device=None: xm.set_rng_state(state),
+    )
+    return module

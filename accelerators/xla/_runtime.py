@@ -9,6 +9,8 @@ import torch_xla.runtime as xr
 
 from accelerators.errors import DeviceUnavailableError, PlacementError, RendezvousError
 from accelerators.protocol import Probe, Ranks, Status
+from accelerators.xla._autocast import register_autocast_rules
+from accelerators.xla._recompute import support_torch_checkpoint
 
 _START_FIRST = "Call init_process_group() before anything makes an XLA tensor or asks torch_xla for a device or a rank"
 
@@ -18,6 +20,8 @@ def start(name: str, pjrt_device: str, ranks: Ranks) -> None:
     was_running = torch_xla._XLAC._xla_runtime_is_initialized()
     device = torch_xla.device(0)
     _require_hardware(name, pjrt_device, xm.xla_device_hw(device), was_running)
+    register_autocast_rules()
+    support_torch_checkpoint()
     if ranks.world_size > 1:
         own_devices = xm.get_xla_supported_devices()
         if len(own_devices) > 1:
