@@ -19,6 +19,11 @@ manual_seed, manual_seed_all = random.manual_seed, random.manual_seed_all
 if _native.MACHINE.recent:
     set_rng_ctx, unset_rng_ctx = random.set_rng_ctx, random.unset_rng_ctx
 
+# torch/hpu/streams.py and events.py. Making a stream claims a card.
+_streams = _native.device.streams
+Stream, Event, stream, set_stream = _streams.Stream, _streams.Event, _streams.stream, _streams.set_stream
+current_stream, default_stream = _streams.current_stream, _streams.default_stream
+
 
 def init() -> None:
     _native.device.start()

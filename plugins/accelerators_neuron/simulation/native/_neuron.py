@@ -73,6 +73,19 @@ def synchronize(device: _typing.Any = None) -> None:
     """Every simulated operator has finished by the time it returns."""
 
 
+def Stream(**kwargs: _typing.Any) -> _typing.Any:
+    """A function that takes keywords only, not a class."""
+    return _device.streams.Stream(**kwargs)
+
+
+def Event(enable_timing: bool = False, blocking: bool = False) -> _typing.Any:
+    return _device.streams.Event(enable_timing, blocking)
+
+
+stream, set_stream = _device.streams.stream, _device.streams.set_stream
+current_stream, default_stream = _device.streams.current_stream, _device.streams.default_stream
+
+
 def empty_cache() -> None:
     """The simulated device caches no memory."""
 

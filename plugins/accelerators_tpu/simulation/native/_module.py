@@ -39,11 +39,20 @@ def build_module() -> ModuleType:
         "set_device": _set_device,
         "device": _select,
         "synchronize": lambda device=None: _device.start(),
+        "current_stream": _device.streams.current_stream,
         "get_rng_state": _get_rng_state,  # From torch 2.13, which the preset's machine has.
     }
     vars(module).update(
         {name: _refuse_outside_torch(name, function) for name, function in for_torch_alone.items()},
         is_initialized=lambda: _device.started and not runtime.in_bad_fork,
+        # These two are functions, not classes, before release 0.3.
+        Stream=lambda device=None, priority=0: _device.streams.Stream(device, priority),
+        Event=lambda enable_timing=False, blocking=False, interprocess=False, external=False: _device.streams.Event(
+            enable_timing
+        ),
+        stream=_device.streams.stream,
+        set_stream=_device.streams.set_stream,
+        default_stream=_device.streams.default_stream,
         manual_seed=_manual_seed,
         manual_seed_all=_manual_seed,
         set_rng_state=_set_rng_state,
