@@ -1,96 +1,218 @@
-"""Opening a checkpoint's file, on a local path or at a URL."""
+"""Writing a file so that a failure does not cost the one before it, on a local path or at a URL."""
 
 from __future__ import annotations
 
 import errno
 import io
 import os
+import posixpath
 import shutil
 import stat
 import uuid
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-_PORTION = 16 * 2**20
+from accelerators.checkpoint._locations import Remote, reason
+
+PORTION = 16 * 2**20
+
+# What mounted buckets, and files that are mount points themselves, answer to a call that they lack.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
+_NO_RENAME = {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EBUSY}
+
+_folders_without_rename: set[Path] = set()
+
+
+class OverwriteError(Exception):
+    """Putting a whole new file in place of the old one failed, so the old one may be harmed."""
+
+    def __init__(self, cause: BaseException, copy: object) -> None:
+        super().__init__(
+            f"{reason(cause)}. The storage cannot rename, so an earlier file there may be damaged, but the new one is "
+            f"whole as {copy}. Copy that into place."
+        )
 
 
 class _StreamingFile(io.FileIO):
-    """Sends its bytes on to the disk as they come, so that fsync has little to do and the page cache stays small."""
+    """Starts writing its bytes to the disk as they come, so that fsync has little left to do."""
 
-    _unsent = 0
+    _sent = _unsent = 0
 
     def write(self, content: Any, /) -> int:
-        written = super().write(memoryview(content)[:_PORTION])
+        written = super().write(memoryview(content)[:PORTION])
         self._unsent += written
-        if self._unsent >= _PORTION:
-            self._unsent = 0
+        if self._unsent >= PORTION:
             with suppress(AttributeError, OSError):
-                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                os.posix_fadvise(self.fileno(), self._sent, self._unsent, os.POSIX_FADV_DONTNEED)
+            self._sent, self._unsent = self._sent + self._unsent, 0
         return written
 
 
-def reading(location: str) -> AbstractContextManager[BinaryIO]:
-    if path := _local_path(location):
-        return path.open("rb")
-    filesystem, name = _remote(location)
-    return cast(BinaryIO, filesystem.open(name, "rb"))
+def reading(place: Path | Remote) -> BinaryIO:
+    if isinstance(place, Path):
+        return place.open("rb")
+    place.filesystem.invalidate_cache()
+    return cast(BinaryIO, place.filesystem.open(place.name, "rb"))
 
 
-@contextmanager
-def replacing(location: str) -> Iterator[BinaryIO]:
-    """A file that takes the place of the old one only if the block completes."""
-    path = _local_path(location)
-    if path is None:
-        filesystem, name = _remote(location)
-        with filesystem.transaction, filesystem.open(name, "wb") as file:
-            yield file
-    elif path.exists() and not path.is_file():
+def replacing(place: Path | Remote) -> AbstractContextManager[BinaryIO]:
+    """A file that takes the place of the old one only if the block completes.
+
+    Raises:
+        OverwriteError: The only failure after which the old file may have changed.
+    """
+    if isinstance(place, Remote):
+        return _replacing_remote(place.filesystem, place.name)
+    if place.exists() and not place.is_file():
         # Renaming would replace /dev/null itself. A folder fails here, with the right message.
-        with path.open("wb") as file:
-            yield file
-    else:
-        with _replacing_file(path) as file:
-            yield file
-
-
-def _local_path(location: str) -> Path | None:
-    """With links followed, so that saving to `latest.pt` keeps it a link."""
-    name = location.removeprefix("file://")
-    return None if "://" in name else Path(os.path.realpath(os.path.expanduser(name)))
-
-
-def _remote(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    filesystem, name = url_to_fs(url)
-    return filesystem, name
+        return place.open("wb")
+    if place.parent in _folders_without_rename and not place.exists():
+        return creating(place)
+    return _replacing_local(place)
 
 
 @contextmanager
-def _replacing_file(path: Path) -> Iterator[BinaryIO]:
+def creating(path: Path) -> Iterator[BinaryIO]:
+    """Write a new local file from front to back, which every mount allows. A failure removes it."""
+    _make_folder(path.parent)
+    file = io.BufferedWriter(_StreamingFile(path, "w"))
+    try:
+        with file:
+            yield file
+            _flush(file)
+    except BaseException:
+        with suppress(OSError):
+            path.unlink()
+        raise
+    _flush_folder(path.parent)
+
+
+@contextmanager
+def upload(filesystem: Any, name: str) -> Iterator[BinaryIO]:
+    """Write a new remote file. A failure removes it, since some stores commit whatever they got."""
+    try:
+        file = filesystem.open(name, "wb")
+    except FileNotFoundError:
+        filesystem.makedirs(posixpath.dirname(name), exist_ok=True)
+        file = filesystem.open(name, "wb")
+    try:
+        with file:
+            yield file
+    except BaseException:
+        with suppress(Exception):
+            filesystem.rm_file(name)
+        raise
+
+
+def publish(path: Path, content: bytes) -> None:
+    """Create a small local file without a rename. Where there are unnamed files, it appears whole or not at all."""
+    if unnamed := _open_unnamed(path.parent):
+        with unnamed:
+            unnamed.write(content)
+            _flush(unnamed)
+            _give_name(unnamed, path)
+        _flush_folder(path.parent)
+    else:
+        with creating(path) as file:
+            file.write(content)
+
+
+@contextmanager
+def _replacing_remote(filesystem: Any, name: str) -> Iterator[BinaryIO]:
+    from fsspec import AbstractFileSystem
+
+    renames = type(filesystem).mv is not AbstractFileSystem.mv
+    filesystem.invalidate_cache()
+    try:
+        kind = filesystem.info(name)["type"]
+    except (FileNotFoundError, NotImplementedError):
+        kind = None
+    except PermissionError:  # A bucket may take uploads from somebody who may not read it.
+        kind = "unknown"
+    if kind == "directory":
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if kind == "unknown" or (kind is None and not renames):
+        with upload(filesystem, name) as file:
+            yield file
+        return
+
+    partial = posixpath.join(posixpath.dirname(name), f".{uuid.uuid4().hex[:12]}.partial")
+    with upload(filesystem, partial) as file:
+        yield file
+    try:
+        try:
+            # fsspec's own mv is a copy and a delete that would take the names for glob patterns.
+            (filesystem.mv if renames else filesystem.cp_file)(partial, name)
+        except (NotImplementedError, OSError):
+            with filesystem.open(partial, "rb") as source, filesystem.open(name, "wb") as target:
+                shutil.copyfileobj(source, target, PORTION)
+    except Exception as error:
+        raise OverwriteError(error, filesystem.unstrip_protocol(partial)) from error
+    with _warning_if_left(filesystem.unstrip_protocol(partial)):
+        if filesystem.exists(partial):
+            filesystem.rm_file(partial)
+
+
+@contextmanager
+def _replacing_local(path: Path) -> Iterator[BinaryIO]:
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    if not path.parent.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
+    _make_folder(path.parent)
     partial = path.with_name(f".{path.name[:40]}.{uuid.uuid4().hex[:12]}.partial")
     try:
         unnamed = _open_unnamed(path.parent)
-        with unnamed or io.BufferedRandom(_StreamingFile(partial, "x+")) as file:
+        with unnamed or io.BufferedWriter(_StreamingFile(partial, "x")) as file:
             yield file
             _flush(file)
             if unnamed:
                 _give_name(unnamed, partial)
         with suppress(OSError):
             partial.chmod(stat.S_IMODE(path.stat().st_mode))
-        partial.replace(path)
+        try:
+            partial.replace(path)
+        except OSError as error:
+            if error.errno not in _NO_RENAME:
+                raise
+            _folders_without_rename.add(path.parent)
+            _copy_into_place(partial, path)
+    except OverwriteError:
+        raise
     except BaseException:
         with suppress(OSError):
             partial.unlink()
         raise
-    with suppress(OSError), _opened_folder(path.parent) as folder:
-        os.fsync(folder)
+    _flush_folder(path.parent)
+
+
+def _copy_into_place(partial: Path, path: Path) -> None:
+    with partial.open("rb") as source:
+        target = path.open("wb")  # If this is refused, the old file is still untouched.
+        try:
+            with target:
+                shutil.copyfileobj(source, target, PORTION)
+                _flush(target)
+        except BaseException as error:
+            raise OverwriteError(error, partial) from error
+    with _warning_if_left(partial):
+        partial.unlink()
+
+
+@contextmanager
+def _warning_if_left(partial: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        message = f"The checkpoint was saved, but its temporary copy {partial} could not be deleted: {reason(error)}."
+        warnings.warn(message, stacklevel=1)
+
+
+def _make_folder(path: Path) -> None:
+    if not path.exists():
+        path.mkdir(parents=True, exist_ok=True)
+        _flush_folder(path.parent)
 
 
 def _open_unnamed(folder: Path) -> BinaryIO | None:
@@ -115,7 +237,16 @@ def _give_name(unnamed: BinaryIO, path: Path) -> None:
 
 def _flush(file: BinaryIO) -> None:
     file.flush()
-    os.fsync(file.fileno())
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+
+
+def _flush_folder(path: Path) -> None:
+    with suppress(OSError), _opened_folder(path) as folder:
+        os.fsync(folder)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import torch
 
 from accelerators.checkpoint._staging import stage_to_cpu
 
-_PROTOCOL = 2  # The one that weights_only=True reads.
+PICKLE_PROTOCOL = 2  # The one that weights_only=True reads.
 
 
 class PortableState:
@@ -28,13 +28,13 @@ class PortableState:
         _save(state, self._outline, self._rehearse)
 
     def write(self, file: BinaryIO) -> None:
-        twins = stage_to_cpu(self._on_device)
+        staged = stage_to_cpu(self._on_device)
 
         def substitute(obj: Any) -> Any:
             if not _is_on_device(obj):
                 return NotImplemented
             # An object's __getstate__ can make tensors that the rehearsal never saw.
-            return _reduce_as(obj, twins[id(obj)] if id(obj) in twins else obj.detach().cpu())
+            return _reduce_as(obj, staged[id(obj)] if id(obj) in staged else obj.detach().cpu())
 
         _save(self._state, file, substitute)
 
@@ -74,7 +74,7 @@ def _save(state: Any, file: BinaryIO, substitute: Callable[[Any], Any]) -> None:
             return substitute(obj)
 
     # Not torch.save, which a vendor's import can replace.
-    torch.serialization.save(state, file, SimpleNamespace(__name__="pickle", Pickler=Pickler), _PROTOCOL)
+    torch.serialization.save(state, file, SimpleNamespace(__name__="pickle", Pickler=Pickler), PICKLE_PROTOCOL)
 
 
 def _is_on_device(obj: Any) -> bool:
@@ -83,14 +83,14 @@ def _is_on_device(obj: Any) -> bool:
 
 def _reduce_as(original: torch.Tensor, values: torch.Tensor) -> Any:
     if isinstance(original, torch.nn.Parameter):
-        return torch.nn.Parameter(values, original.requires_grad).__reduce_ex__(_PROTOCOL)
-    return values.requires_grad_(original.requires_grad).__reduce_ex__(_PROTOCOL)
+        return torch.nn.Parameter(values, original.requires_grad).__reduce_ex__(PICKLE_PROTOCOL)
+    return values.requires_grad_(original.requires_grad).__reduce_ex__(PICKLE_PROTOCOL)
 
 
 def _maker(sample: Any) -> str | None:
     """A NumPy array, for one, is pickled as a call to a private function, which is what torch then names."""
     with suppress(Exception):
-        return _qualified(sample.__reduce_ex__(_PROTOCOL)[0])
+        return _qualified(sample.__reduce_ex__(PICKLE_PROTOCOL)[0])
     return None
 
 

@@ -1,35 +1,47 @@
-"""Checkpoints that open anywhere, are written once per job, and never cost the previous one."""
+"""Checkpoints in one file that opens anywhere, is written once per job, and never costs the previous one."""
 
 from __future__ import annotations
 
 import os
-import pickle
+import posixpath
 import warnings
+import weakref
+import zlib
 from typing import Any
 
-import torch
-
-from accelerators._runtime.state import current_device, default_group_exists, live_group
-from accelerators._utils.messages import describe
-from accelerators.checkpoint import _atomic_io
-from accelerators.checkpoint._serialize import PortableState, refused_name
+from accelerators._runtime.state import current_device
+from accelerators._utils.messages import list_ranks
+from accelerators.checkpoint import _atomic_io, _deserialize
+from accelerators.checkpoint._job import job_group
+from accelerators.checkpoint._locations import as_text, reason, remedy, resolve
+from accelerators.checkpoint._serialize import PortableState
 from accelerators.errors import CheckpointError
-from accelerators.launchers._detect import get_ranks
 from accelerators.protocol import Device, Group
 from accelerators.registry import get_device, list_devices
+
+_TAIL_BYTES = 4096
+
+_checked_folders: weakref.WeakKeyDictionary[Group, set[str]] = weakref.WeakKeyDictionary()
 
 
 def save_checkpoint(
     state: Any, path: str | os.PathLike[str], *, device: Device | str | None = None, collective: bool = True
 ) -> None:
-    """Save `state` as an ordinary `torch.save` of CPU tensors, to a local path or an fsspec URL.
+    """Save `state` as an ordinary `torch.save` of CPU tensors. Every rank calls this, and rank 0 writes.
 
-    Every rank calls this, rank 0 writes, and a failure is raised on all. With `collective=False` the caller writes
-    alone. `device` is the one that holds the tensors; by default, the one in use.
+    Args:
+        state: Anything that pickles. Sharded tensors need `Device.full_state_dict` first, or `Checkpoints`.
+        path: A local path or an fsspec URL. An earlier file there is replaced only by a whole new one.
+        device: The one that holds the tensors; by default, the one in use.
+        collective: False lets the caller write alone.
+
+    Raises:
+        CheckpointError: The file could not be written. Every rank raises it.
     """
-    location = _location(path)
+    location = as_text(path)
     device = get_device(device) if isinstance(device, str) else device
-    group = _group_of_job(device, location) if collective else None
+    no_group = f"all would write {location}. Save before the group closes, or on one rank with collective=False"
+    group = job_group(device, no_group) if collective else None
     device = device or current_device()
     # On every rank, since a pending graph can hold collectives that rank 0 would otherwise run alone.
     if device:
@@ -40,17 +52,28 @@ def save_checkpoint(
         )
         return
 
-    unsafe, failure = None, None
+    unsafe, failure, fingerprint = None, None, None
     if group is None or group.rank == 0:
         try:
             unsafe = _write(state, location)
         except Exception as error:
             failure = error
-    problem = None if failure is None else _save_problem(location, failure)
+    problem = None if failure is None else save_problem(location, failure)
     if group:
-        problem = group.broadcast_object(problem)
+        if group.rank == 0 and group.world_size > 1 and not problem and _is_first_in_folder(group, location):
+            fingerprint = _fingerprint(location)
+        problem, fingerprint = group.broadcast_object((problem, fingerprint))
     if problem:
         raise CheckpointError(problem) from failure
+    if group and fingerprint:
+        seen = group.all_gather_object(_fingerprint(location) == fingerprint)
+        if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+            warnings.warn(
+                f"Rank 0 saved {location}, but rank {list_ranks(blind)} cannot see that file, so a resume that loads "
+                "it on each rank would leave the replicas different. Use a shared folder, or load on rank 0 and pass "
+                "the state on with group.broadcast_object.",
+                stacklevel=2,
+            )
     if unsafe:
         warnings.warn(
             f"{location} was saved, but holds {unsafe}, so it opens only with weights_only=False. "
@@ -60,60 +83,60 @@ def save_checkpoint(
 
 
 def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool = True) -> Any:
-    """Load a checkpoint onto the CPU. `weights_only=False` runs any code in the file, so it must be a trusted one."""
-    location = _location(path)
+    """Load a torch or safetensors file onto the CPU. One rank may call this alone.
+
+    Args:
+        path: A local path or an fsspec URL.
+        weights_only: False runs any code in the file, so it must be a trusted one.
+
+    Raises:
+        CheckpointError: The file is missing, does not match its own checksums, or needs `weights_only=False`.
+    """
+    location = as_text(path)
     try:
-        with _atomic_io.reading(location) as file:
-            return _read(file, location, weights_only)
+        return _deserialize.load(resolve(location, reading=True), location, weights_only)
     except (OSError, ValueError, ImportError) as error:
-        raise CheckpointError(f"Cannot open the checkpoint {location}: {_reason(error)}. Check the path.") from error
-
-
-def _location(path: str | os.PathLike[str]) -> str:
-    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
-        raise CheckpointError(f"A checkpoint's path must be a file name or a URL, but is {path!r:.60}.")
-    return os.fsdecode(path)
-
-
-def _group_of_job(device: Device | None, location: str) -> Group | None:
-    if group := live_group():
-        return group
-    if default_group_exists():
-        return (device or current_device() or get_device()).init_process_group()
-    if (world_size := get_ranks().world_size) > 1:
-        raise CheckpointError(
-            f"{world_size} ranks were launched but have no open process group, so all would write {location}. "
-            "Save before the group closes, or on one rank with collective=False."
-        )
-    return None
+        advice = remedy(error) if isinstance(error, PermissionError | ConnectionError) else "Check the path"
+        raise CheckpointError(f"Cannot open the checkpoint {location}: {reason(error)}. {advice}.") from error
 
 
 def _write(state: Any, location: str) -> str | None:
     portable = PortableState(state)
-    with _atomic_io.replacing(location) as file:
+    with _atomic_io.replacing(resolve(location)) as file:
         portable.write(file)
     return portable.unsafe_content()
 
 
-def _save_problem(location: str, error: BaseException) -> str:
+def save_problem(location: str, error: BaseException) -> str:
+    if isinstance(error, CheckpointError):
+        return str(error)
+    if isinstance(error, _atomic_io.OverwriteError):
+        return f"Cannot save the checkpoint {location}: {error}"
     # torch's zip writer fails again while closing, which hides the first error.
     cause = error.__context__ if isinstance(error, RuntimeError) and isinstance(error.__context__, OSError) else error
-    remedy = "Free space or choose another path" if isinstance(cause, OSError) else "Check the state and the path"
-    return f"Cannot save the checkpoint {location}: {_reason(cause)}. {remedy}; an earlier file there is untouched."
+    return (
+        f"Cannot save the checkpoint {location}: {reason(cause)}. {remedy(cause)}; an earlier file there is untouched."
+    )
 
 
-def _read(file: Any, location: str, weights_only: bool) -> Any:
+def _is_first_in_folder(group: Group, location: str) -> bool:
+    folder = posixpath.dirname(location if "://" in location else os.path.abspath(location))
+    checked = _checked_folders.setdefault(group, set())
+    is_first = folder not in checked
+    checked.add(folder)
+    return is_first
+
+
+def _fingerprint(location: str) -> tuple[int, int] | None:
+    """Tells a file from an older one of the same name and size: a zip file ends with its records' checksums."""
     try:
-        return torch.serialization.load(file, map_location="cpu", weights_only=weights_only)
-    except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            problem = f"it holds {refused_name(error)}. If you trust the file, pass weights_only=False"
-        elif isinstance(error, (ImportError, AttributeError)) and not weights_only:
-            problem = f"it needs code that is missing here ({describe(error)}). Install or import that"
-        else:
-            problem = "it is truncated, damaged or not a torch checkpoint. Copy it again, or use an earlier one"
-        raise CheckpointError(f"Cannot load the checkpoint {location}: {problem}.") from error
-
-
-def _reason(error: BaseException) -> str:
-    return (error.strerror if isinstance(error, OSError) else None) or describe(error).rstrip(".")
+        place = resolve(location)
+        if isinstance(place, os.PathLike) and not os.path.isfile(place):  # Opening a pipe would block.
+            return None
+        with _atomic_io.reading(place) as file:
+            file.seek(0, os.SEEK_END)
+            size = file.tell()
+            file.seek(max(size - _TAIL_BYTES, 0))
+            return size, zlib.crc32(file.read())
+    except Exception:
+        return None

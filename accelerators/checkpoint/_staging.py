@@ -16,11 +16,11 @@ def stage_to_cpu(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
     families = defaultdict(list)
     for tensor in tensors:
         families[_storage_of(tensor)].append(tensor)
-    twins: dict[int, torch.Tensor] = {}
+    staged: dict[int, torch.Tensor] = {}
     for family in families.values():
         copies = [tensor.detach().cpu() for tensor in family]
-        twins |= zip(map(id, family), _sharing(family, copies) if len(family) > 1 else copies, strict=True)
-    return twins
+        staged |= zip(map(id, family), _sharing(family, copies) if len(family) > 1 else copies, strict=True)
+    return staged
 
 
 def _storage_of(tensor: torch.Tensor) -> object:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from accelerators import CheckpointError, get_device, load_checkpoint, save_checkpoint
-from accelerators._saving import files
+from accelerators.checkpoint import _atomic_io as files
 from support.forks import Fork, fork_ranks, forked
 from support.processes import python, require_programs, require_root, run, run_python
 
