@@ -1,34 +1,121 @@
-"""`Device.data_parallel` on an eager device."""
+"""The rules and errors that the data-parallel wrappers share, so that they behave alike on every device."""
 
 from __future__ import annotations
 
-import inspect
-from typing import TYPE_CHECKING, Any, cast
+import hashlib
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Module, Parameter
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils import _pytree as pytree
 
 from accelerators._ops.wrappers import SingleRank
 from accelerators.errors import ArgumentError, CollectiveError, PlacementError
 
-if TYPE_CHECKING:
-    from accelerators.protocol import Device, Group
-    from accelerators.protocol._parallel import ParallelModule
+
+class ReplicaError(CollectiveError, RuntimeError):
+    """The replicas would drift apart. Also a RuntimeError, which is what torch's DDP raises."""
 
 
-def data_parallel(
-    device: Device, group: Group | None, module: torch.nn.Module, options: dict[str, Any]
-) -> ParallelModule:
-    if unknown := options.keys() - inspect.signature(DistributedDataParallel.__init__).parameters.keys():
-        raise ArgumentError(f"DistributedDataParallel has no option {', '.join(sorted(unknown))}.")
+class NotOnDeviceError(PlacementError, ArgumentError):
+    """The module has not been moved. Programs catch this under either name."""
+
+
+class ReplicatedState:
+    """The parameters and buffers that all ranks keep equal: a module's own, less those on DDP's opt-out list."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._ignored = {_plain_name(name) for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+        self._known: dict[int, Parameter | None] = {}
+        self.parameters: dict[str, Parameter] = {}
+        self.find_new_parameters()
+
+    def find_new_parameters(self) -> list[Parameter]:
+        """Update `parameters`, and return those that the module has gained. Cheap where it has gained none."""
+        known = self._known
+        held = [each for module in self._module.modules() for each in module._parameters.values()]
+        # torch.func.functional_call puts plain tensors in the parameters' place for the length of a call.
+        if not [each for each in held if id(each) not in known and isinstance(each, Parameter)]:
+            return []
+        self._known = {id(each): each for each in (None, *held)}
+        self.parameters = self._not_ignored(self._module.named_parameters(remove_duplicate=False))
+        return [each for each in self.parameters.values() if id(each) not in known]
+
+    def buffers(self) -> list[torch.Tensor]:
+        """Looked up each time, since a forward pass may replace one."""
+        return list(self._not_ignored(self._module.named_buffers(remove_duplicate=False)).values())
+
+    def ignored_names(self) -> set[str]:
+        """Every name of the tensors that opt out. DDP spells those of the root module both with a dot and without."""
+        named = [*self._module.named_parameters(remove_duplicate=False), *self._module.named_buffers("", True, False)]
+        kept = {id(each) for each in self._not_ignored(named).values()}
+        return {spelling for name, each in named if id(each) not in kept for spelling in (name, f".{name}")}
+
+    def _not_ignored(self, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        pairs, kept = list(named), {}
+        skipped = {id(each) for name, each in pairs if self._ignored and _plain_name(name) in self._ignored}
+        for name, each in pairs:
+            if id(each) not in skipped:
+                skipped.add(id(each))
+                kept[name] = each
+        return kept
+
+
+def require_on_device(module: Module, device: torch.device) -> None:
     for name, parameter in module.named_parameters():
-        if parameter.device.type != device.torch_device.type:
-            raise PlacementError(
-                f"The parameter {name} is on {parameter.device}, not on {device.torch_device}. "
+        if parameter.device.type != device.type:
+            raise NotOnDeviceError(
+                f"The parameter {name} is on {parameter.device}, not on {device}. "
                 "Write device.data_parallel(device.to(module))."
             )
-    if group is None or group.world_size == 1:
-        return SingleRank(module)
-    if "float32" not in device.dtypes.reducible:
-        raise CollectiveError(f"{device.distributed_backend} cannot average gradients on {device.name}. Use one rank.")
-    return cast("ParallelModule", DistributedDataParallel(module, **options))
+
+
+def layout_digest(tensors: Iterable[torch.Tensor]) -> bytes:
+    """Eight bytes that differ between ranks whose tensors could not be sent to each other or averaged."""
+    layout = [(each.shape, each.dtype, each.requires_grad, each.is_sparse or each.stride()) for each in tensors]
+    return hashlib.blake2b(repr(layout).encode(), digest_size=8).digest()
+
+
+def require_same_layout(digests: Sequence[object]) -> None:
+    if odd := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        raise ReplicaError(
+            f"The parameters or buffers of rank {odd[0]} differ from rank 0's in number, shape, dtype, memory format "
+            "or requires_grad. Build the same model on every rank, and freeze the same parameters."
+        )
+
+
+def unused_parameters_error(names: Sequence[str], rank: int) -> ReplicaError:
+    which = f"{len(names)} parameters got no gradient on rank {rank}, first {names[0]!r}" if names else None
+    return ReplicaError(
+        f"{which or f'Some parameters got no gradient on rank {rank}'}, so the ranks may disagree on what to average. "
+        "Freeze them, or pass find_unused_parameters=True."
+    )
+
+
+def output_nodes(output: Any) -> list[torch.autograd.graph.Node]:
+    """The nodes through which a backward pass enters a forward pass with this result."""
+    if isinstance(output, torch.Tensor):
+        tensors = [output]
+    else:
+        tensors = [tensor for leaf in pytree.tree_leaves(output) for tensor in _find_tensors(leaf)]
+    return [node for tensor in tensors if (node := tensor.grad_fn) is not None]
+
+
+def restore_as_single_rank(wrapper: Module, state: dict[str, Any]) -> None:
+    """Finish unpickling a wrapper in a process that has no other ranks."""
+    wrapper.__class__ = SingleRank
+    wrapper.__setstate__({name: state[name] for name in vars(Module()) if name in state})
+
+
+def _plain_name(name: str) -> str:
+    return name.removeprefix(".").replace("_orig_mod.", "")
+
+
+def data_parallel(device: Any, group: Any, module: Module, options: dict[str, Any]) -> Any:
+    """Until `BaseDevice` calls the new wrapper itself."""
+    import pkgutil
+
+    return pkgutil.resolve_name("accelerators.distributed.ddp:data_parallel")(device, module, options)

@@ -132,10 +132,9 @@ class XLADevice(BaseDevice):
 
     def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> ParallelModule:
         device = self._bound()
-        from accelerators.xla._ddp import DataParallel
+        from accelerators.xla._ddp import data_parallel
 
-        group = self._job_group()
-        replica = DataParallel(module, device, group if group and group.world_size > 1 else None, ddp_options)
+        replica = data_parallel(device, self._job_group(), module, ddp_options)
         self.mark_step()
         return replica
 
