@@ -37,6 +37,7 @@ __all__ = [
     "ArgumentError",
     "BaseDevice",
     "CheckpointError",
+    "Checkpoints",
     "CollectiveError",
     "DTypeError",
     "DTypePolicy",
@@ -81,11 +82,12 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from accelerators._interfaces.preset import Preset
     from accelerators._ops.wrappers import unwrap
-    from accelerators.checkpoint import load_checkpoint, save_checkpoint
+    from accelerators.checkpoint import Checkpoints, load_checkpoint, save_checkpoint
     from accelerators.protocol._parallel import ParallelModule
     from accelerators.xla import XLADevice
 else:
     _LAZY = {
+        "Checkpoints": "checkpoint",
         "ParallelModule": "protocol._parallel",
         "Preset": "_interfaces.preset",
         "XLADevice": "xla",

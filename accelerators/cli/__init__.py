@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from accelerators.cli import _check, _doctor, _presets, _run
+from accelerators.cli import _check, _doctor, _export, _presets, _run
 from accelerators.cli._options import apply_choices
 from accelerators.errors import AcceleratorError
 
 __all__ = ["main"]
 
-_COMMANDS = {"doctor": _doctor, "check": _check, "run": _run, "presets": _presets}
+_COMMANDS = {"doctor": _doctor, "check": _check, "run": _run, "export": _export, "presets": _presets}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
