@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -68,7 +67,9 @@ class BaseDevice(ABC):
         return f"<{type(self).__name__} {self.name!r}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # By name, as pickle itself will, because the registry is built on this class.
+        import pkgutil
+
+        # Found by name, because the registry imports this module.
         return pkgutil.resolve_name("accelerators.registry:_unpickle"), (self.name,)
 
     # Deciding: free of side effects.

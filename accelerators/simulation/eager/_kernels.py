@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from accelerators.simulation.eager import _internals
 from accelerators.simulation.eager._memory import CPU, on_host, take_over
-
-if TYPE_CHECKING:
-    from accelerators.simulation.eager._device import EagerDevice
+from accelerators.simulation.eager._state import DeviceState
 
 _RETURNS_VIEW = re.compile(r"\(a( -> \*)?\)")
 # These change only sizes and strides, though their schemas do not say so.
@@ -25,7 +23,7 @@ _COMPOSED = frozenset({"resize_as_", "is_pinned", "is_same_size"})
 _TAKES_CPU_INDICES = re.compile(r"_?(unsafe_)?index(_put(_impl)?_?)?(\.|$)")
 
 
-def install(device: EagerDevice) -> None:
+def install(device: DeviceState) -> None:
     special: dict[str, Callable[..., Any]] = {
         "copy_": _copy,
         "_copy_from": lambda device, source, target, non_blocking=False: _copy(device, target, source),
@@ -51,7 +49,7 @@ def install(device: EagerDevice) -> None:
 class _Kernel:
     """One operator. There are thousands, so each looks itself up on first use."""
 
-    def __init__(self, device: EagerDevice, name: str) -> None:
+    def __init__(self, device: DeviceState, name: str) -> None:
         self._device, self._name = device, name
 
     @functools.cached_property
@@ -121,7 +119,7 @@ class _Call:
             raise RuntimeError(f"{self._name} expected a generator of the device, but found one on {value.device}")
         return value
 
-    def to_device(self, value: Any, device: EagerDevice, target: torch.device) -> Any:
+    def to_device(self, value: Any, device: DeviceState, target: torch.device) -> Any:
         if isinstance(value, torch.Tensor):
             original = self._originals.get(id(value))
             return device._adopt(value, target) if original is None else original
@@ -144,7 +142,7 @@ def _tensors(values: Sequence[Any]) -> Iterator[torch.Tensor]:
             yield value
 
 
-def _write_back(device: EagerDevice, tensor: torch.Tensor, host: torch.Tensor) -> None:
+def _write_back(device: DeviceState, tensor: torch.Tensor, host: torch.Tensor) -> None:
     device._narrow(host)
     if host.shape != tensor.shape:
         if tensor.numel():
@@ -153,7 +151,7 @@ def _write_back(device: EagerDevice, tensor: torch.Tensor, host: torch.Tensor) -
             take_over(tensor, host, device._usage)
 
 
-def _can_swap_data(device: EagerDevice, *pair: torch.Tensor) -> bool:
+def _can_swap_data(device: DeviceState, *pair: torch.Tensor) -> bool:
     """Whether one can become the other's `.data`. Where not, `Module.to` makes a new parameter."""
     types = ("cpu", device.name) if device.keeps_parameters else (device.name,)
     return all(tensor.layout is torch.strided and tensor.device.type in types for tensor in pair)
@@ -163,7 +161,7 @@ def _reshape(name: str, *args: Any, **kwargs: Any) -> Any:
     return _internals.run_cpu_kernel(_internals.operator(name), *args, **kwargs)
 
 
-def _copy(device: EagerDevice, target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+def _copy(device: DeviceState, target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
     host = target if target.is_cpu else on_host(target)
     uploading = not isinstance(source, torch.Tensor) or source.is_cpu
     host.copy_(source if uploading else on_host(source))
@@ -172,7 +170,7 @@ def _copy(device: EagerDevice, target: torch.Tensor, source: Any, non_blocking: 
     return target
 
 
-def _to_copy(eager: EagerDevice, source: torch.Tensor, /, **options: Any) -> torch.Tensor:
+def _to_copy(eager: DeviceState, source: torch.Tensor, /, **options: Any) -> torch.Tensor:
     target = options.get("device") or source.device
     arrives = target.type == eager.name
     if arrives and target.index == 0:  # torch fills in 0, not the current index, where the caller gave none.
@@ -182,7 +180,7 @@ def _to_copy(eager: EagerDevice, source: torch.Tensor, /, **options: Any) -> tor
     return eager._adopt(host, eager._resolve(target), uploaded=source.is_cpu) if arrives else host
 
 
-def _resize(device: EagerDevice, tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
+def _resize(device: DeviceState, tensor: torch.Tensor, size: Sequence[int], **options: Any) -> torch.Tensor:
     if tuple(size) == tensor.shape and options.get("memory_format") is None:
         return tensor
     resized = torch.empty(size, dtype=tensor.dtype, device=CPU, **options)
@@ -196,7 +194,7 @@ def _resize(device: EagerDevice, tensor: torch.Tensor, size: Sequence[int], **op
     return tensor
 
 
-def _view_as_dtype(device: EagerDevice, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
+def _view_as_dtype(device: DeviceState, tensor: torch.Tensor, dtype: torch.dtype) -> Any:
     for wide in {tensor.dtype, dtype} & device.narrowed.keys() if dtype != tensor.dtype else ():
         raise RuntimeError(
             f"Cannot view {tensor.dtype} as {dtype}: {device.name} stores {wide} as {device.narrowed[wide]}, "
@@ -205,7 +203,7 @@ def _view_as_dtype(device: EagerDevice, tensor: torch.Tensor, dtype: torch.dtype
     return _internals.view_as_dtype(tensor, dtype)
 
 
-def _histc(device: EagerDevice, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _histc(device: DeviceState, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """An accelerator counts integers too, into their own dtype, where the CPU's kernel takes floats only."""
     host = on_host(values)
     counts = torch.histc(host if host.is_floating_point() else host.double(), *args, **kwargs)
