@@ -1,0 +1,149 @@
+"""An epoch's order: what the user's sampler gives when it is seeded from the loader's seed and the epoch."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from accelerators.data._random import Continued, derive_seed, on_cpu
+from accelerators.data._source import length_of
+
+_TORCH_RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_MOST_KEYS_HELD = 2**27  # A longer sampler stands for an endless one.
+_KEYS_AT_ONCE = 4096
+_KEYS_IN_HEAD = 64
+
+
+def iterates_as(sampler: Any, *kinds: Any) -> bool:
+    """Whether it is one of these classes, or a subclass that has not changed the order."""
+    return any(isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__ for kind in kinds)
+
+
+def nested_samplers(owner: Any) -> list[Any]:
+    """A loader or a sampler, and the samplers inside it."""
+    found = [owner]
+    for outer in found:
+        for name in ("batch_sampler", "sampler"):
+            inner = getattr(outer, name, None)
+            if inner is not None and not any(inner is known for known in found):
+                found.append(inner)
+    return found
+
+
+def has_distributed_sampler(loader: DataLoader[Any]) -> bool:
+    return any(isinstance(sampler, DistributedSampler) for sampler in nested_samplers(loader))
+
+
+def set_epoch(owner: Any, epoch: int) -> None:
+    for each in nested_samplers(owner):
+        if callable(getattr(each, "set_epoch", None)):
+            each.set_epoch(epoch)
+
+
+class Order:
+    """One epoch's keys. They are held whole, unless the sampler may be endless."""
+
+    def __init__(self, keys: Sequence[Any] | torch.Tensor, rest: Iterator[Any] | None = None) -> None:
+        self._keys, self._rest = keys, rest
+        self.length = len(keys) if rest is None else None
+        self.head = self.first(_KEYS_IN_HEAD)
+
+    def first(self, count: int) -> list[Any]:
+        keys = self._keys[:count]
+        return keys.tolist() if isinstance(keys, torch.Tensor) else list(keys)
+
+    def after(self, offset: int) -> Iterator[Any]:
+        if self._rest is not None:
+            return islice(chain(self._keys, self._rest), offset, None)
+        keys = self._keys
+        if isinstance(keys, torch.Tensor):
+            starts = range(offset, len(keys), _KEYS_AT_ONCE)
+            return chain.from_iterable(keys[start : start + _KEYS_AT_ONCE].tolist() for start in starts)
+        return iter(keys[offset:])
+
+
+class Orders:
+    """Draws each epoch's `Order` from one sampler.
+
+    Args:
+        sampler: Any iterable of keys.
+        batches: Whether each key is a batch of indices.
+        whole_job: Whether `sampler` is a `DistributedSampler` whose order over all ranks is wanted.
+        rank: The rank, if its share of the data is its own. torch's random samplers then differ by rank.
+    """
+
+    def __init__(self, sampler: Any, *, batches: bool, whole_job: bool, rank: int | None) -> None:
+        self._sampler, self._batches, self._whole_job, self._rank = sampler, batches, whole_job, rank
+        self.custom = not (whole_job or iterates_as(sampler, SequentialSampler, *_TORCH_RANDOM))
+        self._latest: tuple[int, int, Order] | None = None
+        self._epochs_drawn = 0
+
+    def get(self, seed: int, epoch: int) -> Order:
+        if self._latest and self._latest[:2] == (seed, epoch):
+            return self._latest[2]
+        self._latest = None
+        if self.custom:
+            # It may count its epochs, or shuffle a list in place. So after a resume it goes through the earlier ones.
+            for earlier in range(self._epochs_drawn, epoch):
+                deque(islice(self._draw(seed, earlier).after(0), _MOST_KEYS_HELD), maxlen=0)
+            self._epochs_drawn = epoch + 1
+        order = self._draw(seed, epoch)
+        if self.custom and order.length is not None:
+            self._latest = seed, epoch, order  # For the same reason, an epoch that starts again is not drawn again.
+        return order
+
+    def _draw(self, seed: int, epoch: int) -> Order:
+        sampler = self._sampler
+        set_epoch(sampler, epoch)
+        if self.custom:
+            return self._run(sampler, derive_seed("order", seed, epoch))
+        if self._whole_job:
+            count, generator = len(sampler.dataset), torch.Generator().manual_seed(sampler.seed + epoch)
+            return Order(torch.randperm(count, generator=generator, device="cpu") if sampler.shuffle else range(count))
+        if isinstance(sampler, SequentialSampler):
+            return Order(range(len(sampler)))
+        generator = torch.Generator().manual_seed(derive_seed("order", seed, epoch, self._rank))
+        if isinstance(sampler, RandomSampler) and len(sampler) <= _MOST_KEYS_HELD:
+            return Order(_random_keys(sampler, generator))
+        sampler = copy.copy(sampler)
+        sampler.generator = generator
+        return self._run(sampler, 0)
+
+    def _run(self, sampler: Iterable[Any], seed: int) -> Order:
+        generators = Continued(seed)
+        with generators, on_cpu():
+            # A batch sampler may yield one list again and again, refilled.
+            keys = map(list, sampler) if self._batches else iter(sampler)
+
+        def draw(count: int) -> list[Any]:
+            with generators, on_cpu():
+                return list(islice(keys, count))
+
+        length = length_of(sampler) or 0
+        wanted = _KEYS_AT_ONCE + (length if length <= _MOST_KEYS_HELD else 0)
+        drawn = draw(wanted)
+        if len(drawn) < wanted:
+            return Order(drawn)
+        return Order(drawn, chain.from_iterable(iter(lambda: draw(_KEYS_AT_ONCE), [])))
+
+
+def _random_keys(sampler: RandomSampler, generator: torch.Generator) -> torch.Tensor:
+    """As a tensor, because a list of millions of indices takes longer to make than to draw."""
+    count, wanted = len(sampler.data_source), len(sampler)
+    if sampler.replacement:
+        return torch.randint(count, (wanted,), generator=generator, device="cpu")
+    rounds = [torch.randperm(count, generator=generator, device="cpu") for _ in range(0, wanted, count)]
+    return (rounds[0] if len(rounds) == 1 else torch.cat(rounds))[:wanted]
