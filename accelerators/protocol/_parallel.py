@@ -17,5 +17,5 @@ class ParallelModule(torch.nn.Module):
     """The module that was wrapped."""
 
     def no_sync(self) -> AbstractContextManager[None]:
-        """Accumulate gradients locally. The first backward pass outside the block averages the whole sum."""
+        """Accumulate gradients locally; run both passes inside. The first step outside averages the whole sum."""
         raise NotImplementedError
