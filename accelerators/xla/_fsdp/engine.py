@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from accelerators._ops.fsdp import Plan, Unit
+from accelerators._ops.fsdp.recompute import recompute_block
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.shards import RowShard, row_shard, set_row_shard
 from accelerators.errors import ArgumentError
@@ -54,6 +55,8 @@ def xla_engine(plan: Plan) -> ParallelModule:
             parameter_groups.append(ParameterGroup(unit.module, shards, dtype, reducer, unit.module is plan.module))
     replicated = [parameter for parameter in plan.module.parameters() if row_shard(parameter) is None]
     patch_linear_layers(plan.module)
+    for block in plan.recomputed:
+        recompute_block(plan.device, block)
     gather_on_call(plan.module, Root(parameter_groups, replicated, reducer), plan.options.dtype)
     return Sharded(plan.module)
 

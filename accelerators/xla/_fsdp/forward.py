@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -15,13 +14,12 @@ from torch import Tensor, nn
 
 from accelerators._utils.tree import map_leaves
 from accelerators.errors import UnsupportedError
-from accelerators.xla._fsdp.wrappers import ParameterGroup, Root, in_backward
+from accelerators.xla._fsdp.wrappers import ParameterGroup, Root, in_backward, is_xla_float
 
 
 def gather_on_call(model: nn.Module, root: Root, dtype: torch.dtype | None) -> None:
     """Wrap the `forward` of every module that holds parameters. With `dtype`, each block's inputs are cast to it."""
     needs = defaultdict(list)
-    group: Any
     for group in root.groups:
         shards = set(group.sharded_params)
         for module in group.block.modules():
@@ -32,17 +30,18 @@ def gather_on_call(model: nn.Module, root: Root, dtype: torch.dtype | None) -> N
             continue
         # A pre-hook, such as weight_norm's, may read the parameters before `forward` starts.
         for name in ("forward", "_call_impl") if module._forward_pre_hooks else ("forward",):
-            vars(module)[name] = _Gathering(getattr(module, name), root, needs[module], dtype)
+            vars(module)[name] = _Gathering(module, name, root, needs[module], dtype)
         # As torch's FSDP marks its modules. transformers then keeps the ranks generating until all have finished.
         vars(module)["_is_fsdp_managed_module"] = True
 
 
 class _Gathering:
     def __init__(
-        self, method: Callable[..., Any], root: Root, groups: list[ParameterGroup], dtype: torch.dtype | None
+        self, module: nn.Module, name: str, root: Root, groups: list[ParameterGroup], dtype: torch.dtype | None
     ) -> None:
+        method = getattr(module, name)
         functools.update_wrapper(self, method, updated=())  # transformers reads the signature.
-        self._method, self._root, self._groups, self._dtype = method, root, groups, dtype
+        self._module, self._method, self._root, self._groups, self._dtype = module, method, root, groups, dtype
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(
@@ -52,10 +51,12 @@ class _Gathering:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # torch_xla compiles the whole step anyway.
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled():
+            # In that mode a parameter cannot take the gathered values, and torch_xla cannot make a view of one.
+            with torch.inference_mode(False), torch.no_grad():
+                return self(*args, **kwargs)
         wrappers: list[Root | ParameterGroup] = [] if self._root.is_open else [self._root]
-        for group in self._groups:
-            if not (group.running or (group.has_full_params and self._root.is_open and in_backward())):
-                wrappers.append(group)
+        wrappers += [group for group in self._groups if not self._is_inside(group)]
         if not wrappers:
             return self._method(*args, **kwargs)
         inputs = _floats_in((args, kwargs))
@@ -67,15 +68,19 @@ class _Gathering:
             call = functools.partial(wrapper.run, call, inputs)
         return call()
 
+    def _is_inside(self, group: ParameterGroup) -> bool:
+        """Whether this call is part of the block's forward pass, or of its recomputation."""
+        return group.running or (in_backward() and group.has_full_params and group.block is not self._module)
+
     def _cast(self, leaf: Any, _path: object) -> Any:
-        return leaf.to(self._dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
+        return leaf.to(self._dtype) if is_xla_float(leaf) else leaf
 
 
 def _floats_in(data: Any) -> list[Tensor]:
     found = []
 
     def note(leaf: Any, _path: object) -> Any:
-        if isinstance(leaf, Tensor) and leaf.is_xla and leaf.is_floating_point():
+        if is_xla_float(leaf):
             found.append(leaf)
         return leaf
 

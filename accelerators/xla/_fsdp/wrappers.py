@@ -1,8 +1,8 @@
 """torch_xla's FSDP, kept outside the module that it shards.
 
 Used as documented, it renames every parameter and inserts two modules around each block. Here it wraps an empty module
-and is handed the shards, which stay in the user's module under their own names. It still decides when to gather, free
-and reduce, and places the barriers that stop the compiler from keeping gathered parameters alive.
+and is handed the shards, which stay in the user's module under their own names. It still gathers, frees and reduces
+them, and places the barriers that stop the compiler from keeping gathered parameters alive.
 """
 
 from __future__ import annotations
@@ -21,6 +21,10 @@ from accelerators.xla._fsdp.gradients import Reducer
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_xla_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.device.type == "xla" and value.is_floating_point()
 
 
 class _Caller(nn.Module):
@@ -55,7 +59,7 @@ class _Wrapper(XlaFullyShardedDataParallel):  # type: ignore[misc]
         def copy(leaf: Any, _path: object) -> Any:
             # FSDP's hook would be lost on a view that is later changed in place, and fails on an unused part of a
             # split. A copy is neither, and adds nothing to a lazy graph.
-            if isinstance(leaf, Tensor) and leaf.is_xla and leaf.is_floating_point():
+            if is_xla_float(leaf):
                 leaf = leaf.clone()
                 outputs.append(leaf)
             return leaf
@@ -90,8 +94,9 @@ class ParameterGroup(_Wrapper):
         self, block: nn.Module, shards: Sequence[nn.Parameter], dtype: torch.dtype, reducer: Reducer, outermost: bool
     ) -> None:
         super().__init__(reducer, dtype)
-        vars(self)["block"] = block  # Not as a submodule, which FSDP would search.
-        self.on_backward: Callable[[], None] = lambda: None
+        object.__setattr__(self, "block", block)  # Not as a submodule, which FSDP would search.
+        self.callers: set[ParameterGroup] = set()
+        self._root: Callable[[], Root]
         self._outermost = outermost
         # What a freed parameter holds. If the backward pass should ever read it, NaN shows that and zero would not.
         self._dummy_data_placeholder = torch.full((1,), torch.nan, dtype=dtype, device="cpu").to(self.xla_device)
@@ -102,6 +107,11 @@ class ParameterGroup(_Wrapper):
             for name, shard in module._parameters.items()
             if shard in full_of
         ]
+
+    @property
+    def stays_gathered(self) -> bool:
+        """Whether the backward pass needs these parameters at once, or has no output by which to gather them again."""
+        return self._outermost or self._outputs_are_hidden
 
     def _adopt(self, shard: nn.Parameter) -> nn.Parameter:
         """Record a shard as FSDP's constructor would, had it been given the whole parameter to cut."""
@@ -116,6 +126,7 @@ class ParameterGroup(_Wrapper):
         return full
 
     def run(self, function: Callable[[], Any], inputs: list[Tensor]) -> Any:
+        self.callers.update(self._root().running_groups())
         for _, _, shard, full in self.slots:
             full.requires_grad = shard.requires_grad
         try:
@@ -133,22 +144,20 @@ class ParameterGroup(_Wrapper):
             vars(module).pop(name, None)
 
     def _rebuild_full_params(self, *args: Any, **kwargs: Any) -> None:
-        super()._rebuild_full_params(*args, **kwargs)
         if in_backward():
-            self.on_backward()
+            self._root().begin_backward(self)
             # For code that is recomputed. `_parameters` keeps the shards, in case this backward pass fails.
             for module, name, _, full in self.slots:
                 vars(module)[name] = full
+        super()._rebuild_full_params(*args, **kwargs)
+        for full in self.full_params:
+            full.size()  # With functionalization on, the strides stay the placeholder's until the size is read.
 
-    def _free_full_params(self, params: list[Tensor] | None = None, *args: Any, **kwargs: Any) -> None:
-        if params is None:
-            # After a forward pass. They stay if the backward pass needs them at once, or has no output to hook.
-            keep = in_backward() or (torch.is_grad_enabled() and (self._outermost or self._outputs_are_hidden))
-        else:
-            # After a gradient. Blocks that are recomputed later may use the outermost parameters again.
-            keep = self._outermost
-        if not keep:
-            super()._free_full_params(params, *args, **kwargs)
+    def _free_full_params(self, params: list[Tensor] | None = None, **options: Any) -> None:
+        # FSDP frees a parameter at its first gradient, though recomputed code may use it again, and a frozen one only
+        # at the very end. So in the backward pass, `Root` frees whole blocks instead.
+        if params is None and not in_backward() and not (torch.is_grad_enabled() and self.stays_gathered):
+            super()._free_full_params(**options)
 
     def _register_post_backward_hooks(self) -> None:
         super()._register_post_backward_hooks()
@@ -156,7 +165,7 @@ class ParameterGroup(_Wrapper):
         self._post_backward_hooks_to_call = sum(full.requires_grad for full in self.full_params)
 
     def _post_backward_hook(self, *args: Any) -> None:
-        self.on_backward()
+        self._root()._queue_wait_for_post_backward()
         super()._post_backward_hook(*args)
 
 
@@ -165,11 +174,12 @@ class Root(_Wrapper):
 
     def __init__(self, groups: Sequence[ParameterGroup], replicated: list[nn.Parameter], reducer: Reducer) -> None:
         super().__init__(reducer)
-        self.groups = nn.ModuleList(groups)
+        self.groups = list(groups)
+        self._submodules = nn.ModuleList(groups)  # FSDP finds its inner wrappers among these.
         self._replicated = replicated
         self._post_backward_callback_queued = False
         for group in groups:
-            group.on_backward = self._queue_wait_for_post_backward
+            group._root = lambda: self  # An attribute would make the root a submodule of its own child.
 
     @property
     def is_open(self) -> bool:
@@ -180,6 +190,18 @@ class Root(_Wrapper):
         self._release()  # A forward pass that had no backward pass leaves copies, which may be out of date by now.
         return super().run(function, inputs)
 
+    def running_groups(self) -> list[ParameterGroup]:
+        return [group for group in self.groups if group.running]
+
+    def begin_backward(self, group: ParameterGroup) -> None:
+        """Free the blocks that the backward pass has left. Autograd runs in the reverse order of the forward pass."""
+        self._queue_wait_for_post_backward()  # In case the model's own output could not be hooked.
+        if group.running:
+            return  # It is being recomputed, so the backward pass is not yet past the blocks before it.
+        for other in self.groups:
+            if other.has_full_params and not (other is group or other in group.callers or other.stays_gathered):
+                other.release()
+
     def _wait_for_post_backward(self) -> None:
         self.reduce_scatter_op.flush()
         super()._wait_for_post_backward()
@@ -187,6 +209,5 @@ class Root(_Wrapper):
         self.reduce_scatter_op.finish(self._all_sharded_params, self._replicated)
 
     def _release(self) -> None:
-        group: Any
         for group in self.groups:
             group.release()
