@@ -238,9 +238,11 @@ class BaseDevice(ABC):
 
     def data_parallel(self, module: torch.nn.Module, **ddp_options: Any) -> ParallelModule:
         self._bound()
-        from accelerators._ops.ddp import data_parallel
+        from accelerators.distributed.ddp import data_parallel
 
-        return data_parallel(self, self._job_group(), module, ddp_options)
+        if not default_group_exists():  # One that the user started is used as it is, whatever its backend.
+            self._job_group()  # Raises if several ranks were launched.
+        return data_parallel(self, module, ddp_options)
 
     def shard(
         self,
