@@ -1,13 +1,14 @@
-"""The two operators that a mixture of experts needs, with fixed shapes and no read on the host.
+"""The operators that a mixture of experts needs, with fixed shapes and no read on the host.
 
-torch_xla lowers neither. It sends `histc` to the CPU, which refuses integers. torch's generic `_grouped_mm` reads how
-many tokens each expert got, so every step would compile new graphs, and each rank different ones.
+torch_xla sends `histc` to the CPU, which refuses integers. torch's generic `_grouped_mm` reads how many tokens each
+expert got, so every step would compile new graphs, and each rank different ones.
 """
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,11 @@ import torch
 from torch import Tensor
 
 from accelerators.errors import UnsupportedError
+
+_INDEXED = (
+    *("index_copy.default", "index_copy_.default", "index_add.default", "index_add_.default"),
+    *("index_fill.int_Scalar", "index_fill_.int_Scalar", "index_fill.int_Tensor", "index_fill_.int_Tensor"),
+)
 
 
 @functools.cache
@@ -27,7 +33,16 @@ def register_expert_operators() -> Any:
             # Registered above autograd too, which then differentiates the operators inside.
             for key in ("XLA", "AutogradXLA"):
                 library.impl(name, kernel, key)
+    for name in _INDEXED:
+        kernel = functools.partial(_with_plain_index, operator.attrgetter(name)(torch.ops.aten))
+        library.impl(name.removesuffix(".default"), kernel, "AutogradXLA")
     return library
+
+
+def _with_plain_index(overload: Any, target: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch_xla aborts the process if the index is one of several outputs of an operator, such as `sort`."""
+    # Every device has the same autograd kernel, which goes on to the backend of its arguments.
+    return overload._op_dk(torch.DispatchKey.AutogradCPU, target, dim, index + 0, *args, **kwargs)
 
 
 def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
