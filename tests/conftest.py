@@ -34,6 +34,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "quick: part of the tier that answers in two minutes, without extras")
     config.addinivalue_line("markers", "full: a wider matrix, which runs only with --full or when -m names it")
+    config.addinivalue_line("markers", "xdist_group(name): tests that one worker runs, because they share a job")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
     dropped = {item for item in items if unwanted & {mark.name for mark in item.iter_markers()}}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+    # Tests that name a group of their own share a long job, so start them first. The rest share by module or class.
+    items.sort(key=lambda item: not item.get_closest_marker("xdist_group"))
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.parent.nodeid))
 
 
 @pytest.hookimpl(wrapper=True)

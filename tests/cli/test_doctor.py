@@ -5,6 +5,8 @@ import pytest
 from support.example import path_env, plugins_env
 from support.processes import CLI, rank_env, run
 
+pytestmark = pytest.mark.quick
+
 DEVICE_KEYS = [
     "name",
     "status",

@@ -5,6 +5,8 @@ import pytest
 from support.example import plugins_env
 from support.processes import rank_env, run_python
 
+pytestmark = pytest.mark.quick
+
 PRESETS = ["trn1-xla", "trn2-native", "gaudi2-lazy", "gaudi3-eager", "tpu-v4-xla", "tpu-v6e-native"]
 
 LOOK = """

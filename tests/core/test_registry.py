@@ -21,6 +21,8 @@ from accelerators import (
 from support.example import plugins_env
 from support.processes import run_python
 
+pytestmark = pytest.mark.quick
+
 GPU = {
     "/sys/bus/pci/devices/0000:01:00.0/vendor": "0x10de\n",
     "/sys/bus/pci/devices/0000:01:00.0/class": "0x030200\n",

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from accelerators import Host, SnapshotError, list_devices
 from accelerators.host._recording import RecordingHost
 
+pytestmark = pytest.mark.quick
+
 SNAPSHOT = {
     "version": 1,
     "env": {"NAME": "é"},

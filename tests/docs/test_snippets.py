@@ -42,6 +42,7 @@ def cases():
             yield pytest.param(page, xla, id=name, marks=[pytest.mark.xla] * xla)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_block_escapes(page):
     found = blocks(page)

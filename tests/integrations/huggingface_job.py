@@ -128,7 +128,6 @@ def accelerate_collectives():
         "stream_rest": [batch.tolist() for batch in accelerator.skip_first_batches(stream, 1)],
         "rest": [(batch.device.type, batch.tolist()) for batch in accelerate.skip_first_batches(loader, 1)],
         "too_large": attempt(list, accelerator.prepare(DataLoader(torch.full((4,), 2**40), batch_size=2))),
-        "narrows": "int64" in {**device.dtypes.narrowed, **device.dtypes.replaced},
     }
 
 

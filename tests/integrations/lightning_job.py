@@ -178,7 +178,6 @@ def evaluate():
         "test": trainer.test(Model(seed=rank), loader(4), verbose=False)[0],
         "predict": {index: logits for batch in predictions for index, logits in batch.items()},
         "huge": refusal(trainer.predict, Model(), huge),
-        "narrows": "int64" in {*get_device().dtypes.narrowed, *get_device().dtypes.replaced},
     }
 
 
@@ -273,7 +272,6 @@ def fabric_fit():
             refusal(fabric.all_gather, torch.tensor([HUGE])),
         ],
         "unmoved": [(str(each.device), each.item()) for each in fabric.setup_dataloaders(huge, move_to_device=False)],
-        "narrows": "int64" in {*get_device().dtypes.narrowed, *get_device().dtypes.replaced},
     }
 
 

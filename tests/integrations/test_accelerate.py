@@ -76,7 +76,7 @@ def test_batches_can_be_skipped(job):
 
 def test_a_batch_that_the_device_would_truncate_is_refused(job):
     report = reports(job, "collectives")[0]
-    if job.machine.startswith("trn") or report["narrows"]:
+    if job.machine in ("gaudi2-lazy", "trn2-native", "trn1-xla"):
         assert report["too_large"].startswith(f"DTypeError: batch holds {2**40}")
     else:
         assert report["too_large"] is None

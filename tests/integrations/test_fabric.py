@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support import lightning_runs
-from support.lightning_runs import RUNS, assert_matches_reference, runs_with
+from support.lightning_runs import NARROW_INT64, RUNS, assert_matches_reference, runs_with
 
 pytestmark = pytest.mark.frameworks
 
@@ -54,10 +54,10 @@ def test_every_batch_ends_a_graph(run, reports):
 
 
 @runs_with("fabric_fit")
-def test_data_is_refused_only_where_the_device_would_truncate_it(reports):
+def test_data_is_refused_only_where_the_device_would_truncate_it(run, reports):
     for report in reports("fabric_fit"):
         for refusal in report["huge"]:
-            assert refusal.startswith("DTypeError") if report["narrows"] else refusal is None
+            assert refusal.startswith("DTypeError") if run in NARROW_INT64 else refusal is None
         assert report["unmoved"][0] == ["cpu", 2**40 + 6]
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.processes import run_python
+from support.scripts import run_script
 from support.tiny_models import with_support
 
 pytestmark = pytest.mark.frameworks
@@ -106,7 +106,9 @@ REFUSALS = {
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     env = with_support({"HF_HUB_OFFLINE": "1"})
-    return run_python(SCRIPT, json.dumps(list(REFUSALS)), env=env, cwd=tmp_path_factory.mktemp("alone")).json()
+    return run_script(
+        SCRIPT, json.dumps(list(REFUSALS)), env=env, cwd=tmp_path_factory.mktemp("alone"), preload="transformers"
+    ).json()
 
 
 @pytest.mark.parametrize("source", REFUSALS)

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support import lightning_runs
-from support.lightning_runs import RUNS, assert_matches_reference, runs_with
+from support.lightning_runs import NARROW_INT64, RUNS, assert_matches_reference, on_runs, runs_with
 
 pytestmark = pytest.mark.frameworks
 
@@ -37,7 +37,7 @@ def test_parameters_and_batches_are_on_the_device(run, reports):
         assert report["tied"] and report["tied_afterwards"]
 
 
-@pytest.mark.parametrize("run", ["example"])
+@on_runs("example")
 def test_a_strangers_plugin_makes_the_steps(reports):
     for report in reports("fit"):
         assert report["name"] == "example"
@@ -49,7 +49,7 @@ def test_ranks_split_the_data(reports):
     assert sorted(index for report in reports("fit") for index in report["seen"]) == list(range(16))
 
 
-@pytest.mark.parametrize("run", ["cpu-alone"])
+@on_runs("cpu-alone")
 def test_a_single_rank_keeps_the_loaders_order(reports):
     assert reports("fit")[0]["seen"] == list(range(16))
 
@@ -94,15 +94,14 @@ def test_logged_values_are_reduced_over_ranks(reports):
     assert_metrics_cover_all_samples(results[0]["logged"], reference(*(report["seen"] for report in results)))
 
 
-@pytest.mark.parametrize("run", ["cpu", "gaudi2-lazy", pytest.param("trn1-xla", marks=pytest.mark.xla)])
+@on_runs("cpu", "gaudi2-lazy", "trn1-xla")
 def test_device_statistics_are_logged(reports):
     logged = reports("fit")[0]["logged"]
     used, total = (logged[f"DeviceStatsMonitor.on_train_batch_end/memory_{name}_bytes"] for name in ("used", "total"))
     assert 0 < used < total
 
 
-@pytest.mark.xla
-@pytest.mark.parametrize("run", ["tpu-v4-xla"])
+@on_runs("tpu-v4-xla")
 def test_the_global_rank_is_the_backends_where_the_launchers_differs(reports):
     assert [(report["rank"], report["local_rank"]) for report in reports("fit")] == [(0, 1), (1, 0)]
 
@@ -128,9 +127,9 @@ def test_each_sample_is_predicted_once(reports):
 
 
 @runs_with("evaluate")
-def test_a_batch_is_refused_only_where_the_device_would_truncate_it(reports):
+def test_a_batch_is_refused_only_where_the_device_would_truncate_it(run, reports):
     for report in reports("evaluate"):
-        if report["narrows"]:
+        if run in NARROW_INT64:
             assert report["huge"].startswith(f'DTypeError: batch["index"] holds {2**40 + 6}')
         else:
             assert report["huge"] is None

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerators import ArgumentError
-from support.processes import rank_env, run_python
+from support.processes import rank_env
+from support.scripts import run_script
 
 pytestmark = pytest.mark.frameworks
 
@@ -89,7 +90,7 @@ both = pytest.mark.parametrize("kind", ["trainer", "fabric"])
 def outcomes():
     cases = json.dumps({name: case for name, (case, *_) in (ACCEPTED | REFUSED).items()})
     script = Path(__file__).with_name("lightning_setups.py")
-    return run_python(script, cases, env={"ACCELERATORS_SIMULATE": "gaudi2-lazy"}).json()
+    return run_script(script, cases, preset="gaudi2-lazy", preload="lightning").json()
 
 
 @both

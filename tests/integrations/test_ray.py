@@ -14,7 +14,7 @@ from support.processes import Process, python
 from support.ray import fit_all
 from support.tiny_models import ROWS, Bigram, rows_per_step, train_by_hand, weights_of, with_support
 
-pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200), pytest.mark.xdist_group("ray")]
 
 CORE = {"neuron_cores": 1}
 
@@ -49,15 +49,20 @@ def simulating(preset, **more):
 
 @pytest.fixture(scope="module")
 def eager(tmp_path_factory):
-    example = with_support({"PYTHONPATH": example_env()["PYTHONPATH"]})
+    # As if the node had been started by another job's torchrun.
+    stale = {"TORCHELASTIC_RUN_ID": "other", "RANK": "5", "WORLD_SIZE": "8", "GROUP_RANK": "1"}
     runs = {
-        # As if the node had been started by another job's torchrun.
-        "cpu": {"env": {"TORCHELASTIC_RUN_ID": "other", "RANK": "5", "WORLD_SIZE": "8", "GROUP_RANK": "1"}},
-        "example": {"env": example, "config": {"device": "example"}},
-        "gaudi2-lazy": {"env": simulating("gaudi2-lazy"), "needs": {"HPU": 1}, "lightning": True},
+        "gaudi2-lazy": {"env": simulating("gaudi2-lazy", **stale), "needs": {"HPU": 1}, "lightning": True},
         "trn2-native": {"env": simulating("trn2-native"), "needs": CORE, "die": True},
         "unassigned": {"workers": 1, "env": simulating("trn2-native"), "needs": {"HPU": 1}},
     }
+    return run_cluster(tmp_path_factory.mktemp("ray"), runs)
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    example = with_support({"PYTHONPATH": example_env()["PYTHONPATH"]})
+    runs = {"cpu": {}, "example": {"env": example, "config": {"device": "example"}}}
     return run_cluster(tmp_path_factory.mktemp("ray"), runs)
 
 
@@ -81,8 +86,8 @@ def assert_trained_as_one(results, device_type, steps=None):
 @pytest.mark.parametrize(
     ("cluster", "run", "device", "device_type"),
     [
-        ("eager", "cpu", "cpu", "cpu"),
-        ("eager", "example", "example", "cpu"),
+        pytest.param("on_cpu", "cpu", "cpu", "cpu", marks=pytest.mark.full),
+        pytest.param("on_cpu", "example", "example", "cpu", marks=pytest.mark.full),
         ("eager", "gaudi2-lazy", "hpu", "hpu"),
         ("eager", "trn2-native", "neuron", "neuron"),
         pytest.param("lazy", "trn1-xla", "neuron", "xla", marks=pytest.mark.xla),

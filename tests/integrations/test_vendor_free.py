@@ -1,6 +1,5 @@
-"""The adapters know no vendor and no private part of the core, and say what to install."""
+"""The adapters know no vendor, and say what to install. import-linter keeps them to the public API."""
 
-import ast
 import re
 
 import pytest
@@ -22,20 +21,13 @@ EXTRAS = {
 NAMES = "neuron|trainium|inferentia|gaudi|habana|synapse|libtpu|pjrt|xla|cuda|cudnn|nvidia|rocm|[nhxr]ccl|amazon|google"
 WORDS = re.compile(r"(?:[thxn]pu|mps|aws|amd|hip|intel|apple|gcp|efa|trn|inf(?=[12]))s?\d*")
 
+pytestmark = pytest.mark.quick
 each_source = pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(FOLDER)))
 
 
 def vendors_in(text):
     words = re.findall(r"[A-Z]+s?\d*(?![a-z])|[A-Z]?[a-z]+\d*", text)
     return {*re.findall(NAMES, text.lower()), *(word.lower() for word in words if WORDS.fullmatch(word.lower()))}
-
-
-def imported_names(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_all_five_adapters_are_searched():
@@ -56,15 +48,6 @@ def test_the_search_finds_a_vendor(text):
 
 def test_the_search_passes_ordinary_words():
     assert vendors_in("output input json.dumps ownership default draws info inf intelligent") == set()
-
-
-@each_source
-def test_adapters_import_only_the_public_api(path):
-    import accelerators
-
-    allowed = {"accelerators", *(f"accelerators.{name}" for name in accelerators.__all__)}
-    ours = [name for name in imported_names(path) if name.startswith(("accelerators", "."))]
-    assert [name for name in ours if name not in allowed and not name.startswith("accelerators.integrations.")] == []
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,8 @@ from accelerators import LauncherError
 from support import launchers as by
 from support.launchers import ranks_of
 
+pytestmark = pytest.mark.quick
+
 LAUNCHES = [by.torchrun, by.srun, by.openmpi, by.hydra, by.mvapich, by.pals, by.jsrun, by.plain, by.deepspeed, by.pmi]
 NOT_IDENTITY = ("_ID", "NODELIST", "ADDR", "NAMESPACE", "NTASKS", "ENVIRONMENT", "WORLD_NODE_RANK")
 STEP = by.srun(6, 8, 4)

@@ -8,6 +8,8 @@ from accelerators import Host, Launcher, LauncherError, PluginError, Ranks, _plu
 from support import launchers as by
 from support.launchers import ranks_of
 
+pytestmark = pytest.mark.quick
+
 FORCE = "ACCELERATORS_LAUNCHER"
 NESTED = by.srun(1, 2, 1) | by.torchrun(6, 8, 4)
 GRID = {"GRID_TASK": 2}

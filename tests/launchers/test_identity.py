@@ -6,6 +6,8 @@ from accelerators import Ranks
 from support import launchers as by
 from support.launchers import ranks_of
 
+pytestmark = pytest.mark.quick
+
 LOOPBACK = "127.0.0.1"
 PBS = {"PBS_NODEFILE": "/job/nodes"}
 LSF = {"LSB_DJOB_RANKFILE": "/job/ranks", "LSB_JOBID": 5}

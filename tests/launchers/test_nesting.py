@@ -7,9 +7,11 @@ import pytest
 from support import launchers as by
 from support.launchers import ranks_of
 
+pytestmark = pytest.mark.quick
+
 POD = {"RANK": 1, "WORLD_SIZE": 2, "PET_NNODES": 2}
 
-NESTS = {
+NESTINGS = {
     "torchrun in srun": (by.srun(1, 2, 1), by.torchrun(6, 8, 4)),
     "torchrun in Open MPI": (by.openmpi(1, 2, 1), by.torchrun(6, 8, 4)),
     "torchrun in Hydra": (by.hydra(1, 2, 1), by.torchrun(6, 8, 4)),
@@ -42,7 +44,7 @@ NESTS = {
 }
 
 
-@pytest.mark.parametrize(("other", "winner"), NESTS.values(), ids=NESTS)
+@pytest.mark.parametrize(("other", "winner"), NESTINGS.values(), ids=NESTINGS)
 def test_the_other_launcher_changes_nothing(other, winner):
     nested, alone = ranks_of(other, winner), ranks_of(winner)
     assert alone.launcher != "none"
@@ -50,7 +52,7 @@ def test_the_other_launcher_changes_nothing(other, winner):
 
 
 def test_all_tasks_disregard_the_batch_scripts_rank():
-    """Rank 0 cannot tell that RANK=0 is stale, but must not meet on another port than its peers."""
+    """Rank 0 cannot tell that RANK=0 is stale, but must not use another port than its peers."""
     tasks = [ranks_of(by.plain(0, 4), by.srun(rank, 4)) for rank in range(4)]
     assert [ranks.rank for ranks in tasks] == [0, 1, 2, 3]
     assert len({(ranks.launcher, ranks.master_port) for ranks in tasks}) == 1

@@ -6,6 +6,8 @@ from accelerators.launchers._detect import get_job_id
 from support import launchers as by
 from support.launchers import descendant_of, host_with, ranks_of
 
+pytestmark = pytest.mark.quick
+
 
 def port(*variables, files=None):
     return ranks_of(*variables, files=files).master_port

@@ -8,9 +8,14 @@ from support.processes import CLI, require_programs, run
 LAUNCHERS = {"srun": ["srun"], "Open MPI": OPENMPI}
 
 
-@pytest.mark.parametrize("launcher", ["srun", "Open MPI"])
 @pytest.mark.parametrize(
-    ("preset", "backend"), [pytest.param("trn1-xla", "xla", marks=pytest.mark.xla), ("trn2-native", "neuron")]
+    ("launcher", "preset", "backend"),
+    [
+        ("Open MPI", "trn2-native", "neuron"),
+        pytest.param("srun", "trn1-xla", "xla", marks=pytest.mark.xla),
+        pytest.param("srun", "trn2-native", "neuron", marks=pytest.mark.full),
+        pytest.param("Open MPI", "trn1-xla", "xla", marks=[pytest.mark.xla, pytest.mark.full]),
+    ],
 )
 def test_check(request, launcher, preset, backend):
     require_programs(LAUNCHERS[launcher][0])

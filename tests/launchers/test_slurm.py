@@ -6,6 +6,8 @@ from accelerators import Ranks
 from accelerators.launchers._hostlist import node_names, task_counts
 from support.launchers import descendant_of, ranks_of, sbatch, srun
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_batch_script_is_one_process():
     assert ranks_of(sbatch(4)) == Ranks()

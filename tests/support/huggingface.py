@@ -1,4 +1,4 @@
-"""One job per machine trains with both Hugging Face adapters, since importing them is most of the cost."""
+"""One job per machine trains with both Hugging Face adapters."""
 
 import functools
 import tempfile
@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from support.example import example_env
-from support.processes import REPOSITORY, run_ranks
+from support.processes import REPOSITORY
+from support.scripts import run_script_ranks
 from support.tiny_models import with_support
 
 SCRIPT = REPOSITORY / "tests/integrations/huggingface_job.py"
@@ -22,7 +23,16 @@ DEVICES = {  # Each machine's device, and its type.
     "trn2-native": ("neuron", "neuron"),
     "trn1-xla": ("neuron", "xla"),
 }
-MACHINES = [pytest.param(name, marks=[pytest.mark.xla] if name.endswith("xla") else []) for name in DEVICES]
+_ON_DEMAND = ("cpu", "example", "gaudi2-lazy")  # Lightning's tests have these in CI.
+MACHINES = [
+    pytest.param(
+        name,
+        marks=[pytest.mark.xdist_group(f"huggingface-{name}")]
+        + [pytest.mark.xla] * name.endswith("xla")
+        + [pytest.mark.full] * (name in _ON_DEMAND),
+    )
+    for name in DEVICES
+]
 
 
 @dataclass
@@ -46,7 +56,7 @@ def _run_once(machine):
     env = with_support(_machine_env(machine)) | {"HF_HUB_OFFLINE": "1"}
     with tempfile.TemporaryDirectory() as folder:
         try:
-            for rank in run_ranks(SCRIPT, 2, folder, env=env, timeout=550):
+            for rank in run_script_ranks(SCRIPT, [env] * 2, folder, preload="transformers"):
                 rank.check()
         except (AssertionError, pytest.fail.Exception) as failure:
             return failure

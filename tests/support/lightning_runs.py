@@ -1,12 +1,12 @@
 """The jobs that the tests of the Trainer and of Fabric share. Each runs once per test session."""
 
 import json
-import sys
 from dataclasses import dataclass, field
 
 import pytest
 
-from support.processes import REPOSITORY, Process, free_port, python, rank_env, wait_all
+from support.processes import REPOSITORY, free_port, rank_env, wait_all
+from support.scripts import start_script
 
 OFFLINE = REPOSITORY / "tests" / "support" / "offline"
 _JOB = REPOSITORY / "tests" / "integrations" / "lightning_job.py"
@@ -23,30 +23,37 @@ class Run:
     scenarios: tuple = _EVERYTHING
     world_size: int = 2
     refused_precisions: frozenset = field(default_factory=frozenset)
+    in_ci: bool = True
 
 
 RUNS = {
-    "cpu": Run("cpu", "devices"),
+    "cpu": Run("cpu", "devices", in_ci=False),
     "cpu-alone": Run("cpu", "alone", world_size=1),
     "cpu-two-nodes": Run("cpu", "nodes", scenarios=_TRAINING),
     "gaudi2-lazy": Run("hpu", "devices", "gaudi2-lazy", refused_precisions=frozenset({"64-true"})),
-    "trn2-native": Run("neuron", "torchrun", "trn2-native", refused_precisions=frozenset({"64-true"})),
+    "trn2-native": Run("neuron", "torchrun", "trn2-native", refused_precisions=frozenset({"64-true"}), in_ci=False),
     "example": Run("cpu", "variables", scenarios=(*_TRAINING, "evaluate", "fabric_collectives")),
-    "trn1-xla": Run("xla", "devices", "trn1-xla", refused_precisions=frozenset({"16-mixed", "64-true"})),
+    "trn1-xla": Run("xla", "devices", "trn1-xla", refused_precisions=frozenset({"16-mixed", "64-true"}), in_ci=False),
     "tpu-v4-xla": Run("xla", "variables", "tpu-v4-xla", _TRAINING),
 }
+
+# Written out, so that no test takes its expectation from the device that it tests.
+NARROW_INT64 = {"gaudi2-lazy", "trn2-native", "trn1-xla"}
 
 _outcomes = {}
 
 
-def runs_with(scenario):
-    """Parametrises a test's `run` with each job that includes the scenario."""
-    cases = [
-        pytest.param(name, marks=[pytest.mark.xla] if run.device_type == "xla" else [])
-        for name, run in RUNS.items()
-        if scenario in run.scenarios
-    ]
+def on_runs(*names):
+    """Parametrises a test's `run`. One worker gets all the tests of a run."""
+    cases = []
+    for name in names:
+        marks = [pytest.mark.xla] * (RUNS[name].device_type == "xla") + [pytest.mark.full] * (not RUNS[name].in_ci)
+        cases.append(pytest.param(name, marks=[*marks, pytest.mark.xdist_group(f"lightning-{name}")]))
     return pytest.mark.parametrize("run", cases)
+
+
+def runs_with(scenario):
+    return on_runs(*(name for name, run in RUNS.items() if scenario in run.scenarios))
 
 
 def reports(name, scenario, tmp_path_factory):
@@ -67,17 +74,24 @@ def _launch(name, folder):
 
         env = example_env()
     layout = {"devices": {"devices": 2}, "nodes": {"devices": 1, "num_nodes": 2}}.get(run.start, {})
-    command = python(_JOB, folder, json.dumps(layout), *run.scenarios)
+    job = (_JOB, folder, json.dumps(layout), *run.scenarios)
     identities = [{}]
-    if run.start == "torchrun":
-        meeting = ["--master-addr", "127.0.0.1", "--master-port", port]
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *meeting, *command[1:]]
-    elif run.start == "variables":
+    if run.start == "variables":
         identities = [rank_env(rank, 2, port) for rank in range(2)]
     elif run.start == "nodes":
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2}
-        identities = [meeting | {"NODE_RANK": node} for node in range(2)]
-    for finished in wait_all([Process(command, env | identity, folder) for identity in identities], timeout=500):
+        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2}
+        identities = [master | {"NODE_RANK": node} for node in range(2)]
+    elif run.start == "torchrun":
+        job = (
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            f"--master-port={port}",
+            *job,
+        )
+    ranks = [start_script(*job, env=env | identity, cwd=folder, preload="lightning") for identity in identities]
+    for finished in wait_all(ranks, timeout=500):
         finished.check()
     return [json.loads((folder / f"report{rank}.json").read_text()) for rank in range(run.world_size)]
 

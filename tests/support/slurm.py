@@ -39,7 +39,7 @@ PartitionName=main Nodes=ALL Default=YES State=UP
 def slurm_cluster(nodes=1):
     """Yields the variables that srun, sbatch and the rest need: `run(["srun", "-n2", ...], env=variables)`.
 
-    Every node is a daemon on this machine. Only the first has a name that resolves, which is where ranks meet.
+    Every node is a daemon on this machine. Only the first has a name that resolves, which is where the rendezvous is.
     """
     host = socket.gethostname().partition(".")[0]
     names = [host, *(f"{host}-more{index}" for index in range(1, nodes))]
