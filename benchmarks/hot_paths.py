@@ -82,12 +82,13 @@ def _steps(group: Group, accelerator: Any, fabric: Any) -> Contenders:
     width = min(_WIDTHS, key=distance_from_wanted_time)
     # Both train one model, since two copies differ by a few percent only for where they lie in memory.
     shared = device.data_parallel(device.to(network(width)))
-    if type(shared) is not nn.parallel.DistributedDataParallel:
-        raise SystemExit("data_parallel() no longer returns torch's own DDP, so the hand-written step needs its own.")
+    # torch's own methods, on the same model and reducer.
+    stock = object.__new__(nn.parallel.DistributedDataParallel)
+    object.__setattr__(stock, "__dict__", vars(shared))
     return {
         "ours": trainer(shared, device.to, device.autocast, backward, device.step),
-        "torch": trainer(shared, by_hand, bfloat16, backward, plain),
-        "torch again": trainer(shared, by_hand, bfloat16, backward, plain),  # Shows the noise.
+        "torch": trainer(stock, by_hand, bfloat16, backward, plain),
+        "torch again": trainer(stock, by_hand, bfloat16, backward, plain),  # Shows the noise.
         "Accelerate": trainer(
             accelerator.prepare(network(width)),
             lambda data: send_to_device(data, accelerator.device),

@@ -112,10 +112,3 @@ def restore_as_single_rank(wrapper: Module, state: dict[str, Any]) -> None:
 
 def _plain_name(name: str) -> str:
     return name.removeprefix(".").replace("_orig_mod.", "")
-
-
-def data_parallel(device: Any, group: Any, module: Module, options: dict[str, Any]) -> Any:
-    """Until `BaseDevice` calls the new wrapper itself."""
-    import pkgutil
-
-    return pkgutil.resolve_name("accelerators.distributed.ddp:data_parallel")(device, module, options)

@@ -80,6 +80,11 @@ class XLADevice(BaseDevice):
         known = {name: str(value) for name, value in local.items() if value is not None}
         return {"PJRT_DEVICE": self.pjrt_device, **known}
 
+    def remedy_for(self, capability: str) -> str | None:
+        if capability == "mesh":
+            return "On torch_xla, use split() for subgroups and shard(replicas=...) for hybrid sharding."
+        return None
+
     def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
         require_equal_groups(groups, "torch_xla")
 

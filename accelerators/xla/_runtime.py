@@ -10,6 +10,7 @@ import torch_xla.runtime as xr
 from accelerators.errors import DeviceUnavailableError, PlacementError, RendezvousError
 from accelerators.protocol import Probe, Ranks, Status
 from accelerators.xla._autocast import register_autocast_rules
+from accelerators.xla._experts import register_expert_operators
 from accelerators.xla._recompute import support_torch_checkpoint
 
 _START_FIRST = "Call init_process_group() before anything makes an XLA tensor or asks torch_xla for a device or a rank"
@@ -21,6 +22,7 @@ def start(name: str, pjrt_device: str, ranks: Ranks) -> None:
     device = torch_xla.device(0)
     _require_hardware(name, pjrt_device, xm.xla_device_hw(device), was_running)
     register_autocast_rules()
+    register_expert_operators()
     support_torch_checkpoint()
     if ranks.world_size > 1:
         own_devices = xm.get_xla_supported_devices()
