@@ -34,8 +34,11 @@ _START = f"import sys; sys.path.append({str(_TESTS)!r}); from support._forkserve
 _ALWAYS = ("pytest", "hypothesis", "torch._dynamo", "torch.testing._comparison")
 _PRELOADS = {
     "transformers": ("transformers.modeling_utils", "transformers.models.auto.modeling_auto", "transformers.trainer"),
-    "lightning": ("lightning",),
 }
+if importlib.util.find_spec("torch_xla"):
+    # The frameworks import torch_xla, which must wait for the rank's preset. These parts cost most, and do not.
+    _ALWAYS += ("torch._inductor.fx_passes.post_grad", "requests")
+    _PRELOADS = {"transformers": ("transformers.models.auto.configuration_auto",), "lightning": ()}
 
 
 @dataclass
@@ -63,7 +66,7 @@ class _Server:
         self._connection, theirs = Pipe()
         with theirs:
             if preload:
-                _server(()).fork("server", [name for each in preload for name in _PRELOADS.get(each, [each])], theirs)
+                _server(()).fork("server", preload, theirs)
             else:
                 env = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", PADDING: "x" * 100_000}
                 atexit.register(_start_python("server", theirs, *_ALWAYS, env=env, cwd=tempfile.gettempdir()).wait)
@@ -110,9 +113,8 @@ class Worker:
                 self._popen = _start_python("child", theirs, env=env, cwd=cwd, stdout=output, stderr=output)
                 self.pid = self._popen.pid
             else:
-                # Where torch_xla is installed, the frameworks import it.
-                names = () if importlib.util.find_spec("torch_xla") else preload
-                self._server = _server((names,) if isinstance(names, str) else tuple(names))
+                names = [preload] if isinstance(preload, str) else preload
+                self._server = _server(tuple(module for name in names for module in _PRELOADS.get(name, [name])))
                 self.pid = self._server.fork("child", (env, cwd, output.name, stderr or output.name), theirs)
 
     def send(self, function, *arguments, last=False):

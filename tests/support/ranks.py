@@ -34,7 +34,7 @@ world_size  2 unless given, but 4 on tpu-v6e-native, where two chips make no mes
             A single process gets no launcher's variables.
 env         Variables for all ranks, or a list with those of each. A value of None unsets.
 preload     "transformers", "lightning" or a module's name, to import once for all jobs instead of once in each rank.
-            It is ignored where torch_xla is installed, because the frameworks import that.
+            No module may import torch_xla, so beside that only a part of the two frameworks is preloaded.
 setup       A function that each rank calls once, before its first test.
 fresh       True for new ranks that end with the test.
 
