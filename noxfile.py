@@ -1,122 +1,225 @@
-"""Every check of the project. `nox` runs those that CI runs, and `nox -l` lists all."""
+"""Every check of the project. `nox` runs those that CI runs, and `nox -l` lists all.
+
+Sessions share the environments under .nox/ and one wheel, because installing torch takes longer than most of them.
+"""
 
 from __future__ import annotations
 
 import os
 import platform
 import shutil
+import subprocess
 import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import nox
 
-nox.options.default_venv_backend = "venv"
+nox.options.default_venv_backend = "none"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+HOME = Path(".nox").resolve()
 OFFLINE = "tests/support/offline"
 TORCH = "torch==2.13.0"
-XLA = ("torch==2.9.0", "torch-xla==2.9.0")
-NEWEST_PYTHON = next((f"3.{minor}" for minor in range(20, 9, -1) if shutil.which(f"python3.{minor}")), None)
+NEWEST_PYTHON = next(filter(shutil.which, (f"python3.{minor}" for minor in range(20, 9, -1))), sys.executable)
+HAS_XLA = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 14)
 # The parts of the suite that need no simulator, framework or cluster.
-CORE_TESTS = (
-    "tests/core",
-    "tests/group",
-    "tests/cli",
-    "tests/builtin",
-    "-m",
-    "not xla and not frameworks and not presets",
-)
-FETCH_MODEL = (
-    "from huggingface_hub import snapshot_download;"
-    "snapshot_download('distilbert/distilgpt2', allow_patterns=['config.json', 'generation_config.json', "
-    "'model.safetensors', 'tokenizer*.json', 'vocab.json', 'merges.txt'])"
-)
+CORE_TESTS = ("tests/core", "tests/group", "tests/cli", "tests/builtin", "-m", "not (xla or frameworks or presets)")
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
+FETCH_MODELS = f"""
+from huggingface_hub import snapshot_download
+for name in {MODELS}:
+    snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*")
+"""
+ALL_GROUPS = ("types", "test", "frameworks")
+IMPORT_FRAMEWORKS = "import torch._dynamo, transformers.trainer, lightning, ray.train.torch"
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A virtual environment under .nox/. Delete its folder to start afresh."""
+
+    name: str
+    torch: tuple[str, ...] = ()
+    python: str = sys.executable
+
+    def program(self, name: str) -> Path:
+        return HOME / self.name / "bin" / name
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "VIRTUAL_ENV": str(HOME / self.name),
+            "PATH": os.pathsep.join([str(self.program("")), os.environ["PATH"]]),
+            "PYTHONDONTWRITEBYTECODE": "",  # Without byte code, each import of torch takes several times as long.
+        }
+
+    def call(self, *command: str | Path, check: bool = True, **variables: str) -> None:
+        """Run a step of the installation, in any thread."""
+        subprocess.run(command, env=os.environ | self.variables | variables, check=check)
+
+
+USUAL = Environment("usual", (TORCH,))
+XLA = Environment("with-xla", ("torch==2.9.0", "torch-xla==2.9.0"))
+TOOLS = Environment("tools")
+
+_done: set[object] = set()
+_locks: dict[object, threading.Lock] = {}
+
+
+@nox.session
+def prepare(session: nox.Session) -> None:
+    """Start installing both test environments, so that the sessions before the tests overlap with that."""
+    for environment in (USUAL, XLA) if HAS_XLA else (USUAL,):
+        threading.Thread(target=once, args=(prepare_tests, environment)).start()
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff and the import layers."""
-    install(session, "lint", torch=())
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": os.pathsep.join([".", "plugins"])})
+    enter(session, TOOLS, "lint", "docs")
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
+    session.env["PYTHONPATH"] = os.pathsep.join([".", "plugins"])
+    run(session, "lint-imports", "--no-cache")
 
 
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into site/, strictly."""
-    install(session, "docs", torch=())
-    session.run("mkdocs", "build", "--strict")
+    enter(session, TOOLS, "lint", "docs")
+    run(session, "mkdocs", "build", "--strict")
 
 
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the source."""
-    install(session, "types", "frameworks")
-    session.run("mypy")
+    enter(session, USUAL, *ALL_GROUPS)
+    run(session, "mypy")
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Every test that needs no torch_xla, against the built wheel."""
-    install(session, "test", "frameworks")
-    fetch_model(session)
-    run_pytest(session, "-m", "not xla")
+    """CI's tests that need no torch_xla."""
+    run_tests(session, USUAL)
 
 
 @nox.session
 def xla(session: nox.Session) -> None:
-    """The tests that run on the real torch_xla, which needs an older torch."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 14):
-        (session.error if os.environ.get("CI") else session.skip)(
-            "torch-xla needs x86-64 Linux and Python 3.10 to 3.13"
-        )
-    install(session, "test", "frameworks", torch=XLA)
-    fetch_model(session)
-    run_pytest(session, "-m", "xla")
+    """CI's tests that run on the real torch_xla, which needs an older torch."""
+    run_tests(session, XLA)
 
 
-@nox.session(default=False, python="3.10")
+@nox.session(default=False)
+def quick(session: nox.Session) -> None:
+    """A few tests of every area, in under two minutes."""
+    enter(session, USUAL, "test")
+    run_pytest(session, "-m", "quick")
+
+
+@nox.session(default=False)
+@nox.parametrize("environment", [USUAL, XLA], ids=["usual", "xla"])
+def full(session: nox.Session, environment: Environment) -> None:
+    """Every test, with every adapter on every preset."""
+    run_tests(session, environment, "--full")
+
+
+@nox.session(default=False)
+@nox.parametrize("environment", [USUAL, XLA], ids=["usual", "xla"])
+def architectures(session: nox.Session, environment: Environment) -> None:
+    """Every model architecture on every preset."""
+    run_tests(session, environment, "--full", "tests/models/test_architectures.py")
+
+
+@nox.session(default=False)
+@nox.parametrize("environment", [USUAL, XLA], ids=["usual", "xla"])
+def bench(session: nox.Session, environment: Environment) -> None:
+    """The benchmarks, each beside its target."""
+    enter_for_tests(session, environment)
+    run(session, OFFLINE, "python", "-m", "benchmarks", *["--xla"] * (environment is XLA), *session.posargs)
+
+
+@nox.session(default=False)
 def oldest(session: nox.Session) -> None:
     """The core tests on Python 3.10 with torch 2.5."""
-    install(session, "test", torch=("torch==2.5.*",))
-    run_pytest(session, *CORE_TESTS)
-
-
-@nox.session(default=False, python=NEWEST_PYTHON)
-def newest(session: nox.Session) -> None:
-    """The core tests on the newest Python on PATH, with the newest torch."""
-    install(session, "test", torch=("torch",))
+    enter(session, Environment("oldest", ("torch==2.5.*",), "python3.10"), "test")
     run_pytest(session, *CORE_TESTS)
 
 
 @nox.session(default=False)
-def bench(session: nox.Session) -> None:
-    """The benchmarks, each beside its target."""
-    install(session, "frameworks")
-    session.run(OFFLINE, "python", "-m", "benchmarks", *session.posargs, external=True)
+def newest(session: nox.Session) -> None:
+    """The core tests on the newest Python on PATH, with the newest torch."""
+    enter(session, Environment("newest", ("torch", "--upgrade-package=torch"), NEWEST_PYTHON), "test")
+    run_pytest(session, *CORE_TESTS)
 
 
-def install(session: nox.Session, *groups: str, torch: tuple[str, ...] = (TORCH,)) -> None:
-    """Install those dependency groups, and the project from a wheel."""
-    session.env["PYTHONDONTWRITEBYTECODE"] = (
-        None  # Without byte code, each import of torch takes several times as long.
-    )
+def once(step: Callable[..., None], *arguments: object) -> None:
+    """Take a step, unless this run of nox has. If another thread is taking it, wait for that."""
+    with _locks.setdefault((step, arguments), threading.Lock()):
+        if (step, arguments) not in _done:
+            step(*arguments)
+            _done.add((step, arguments))
+
+
+def build_wheel() -> None:
+    once(create, TOOLS)
+    TOOLS.call("uv", "build", "--quiet", "--wheel", "--clear", "--out-dir", HOME / "wheel")
+
+
+def create(environment: Environment) -> None:
+    if not environment.program("pip").exists():
+        environment.call(environment.python, "-m", "venv", HOME / environment.name)
     # pip for the usual torch, because it reads pip.conf, where people point to their CPU build. uv is faster.
-    session.install("--quiet", "--no-compile", "uv", *[TORCH] * (TORCH in torch))
-    session.run_install(
-        "uv", "pip", "install", "--quiet", "pluggy", *torch, *nox.project.dependency_groups(PROJECT, *groups)
-    )
-    # Not create_tmp(), which points TMPDIR into the environment, where Ray refuses to work.
-    folder = session.cache_dir / session.name
-    session.run("uv", "build", "--quiet", "--wheel", "--clear", "--out-dir", folder)
-    session.run("uv", "pip", "install", "--quiet", "--no-deps", "--reinstall", *folder.glob("*.whl"))
+    environment.call("pip", "install", "--quiet", "--no-compile", "uv", *[TORCH] * (TORCH in environment.torch))
 
 
-def fetch_model(session: nox.Session) -> None:
+def install(environment: Environment, *groups: str) -> None:
+    """Install torch, those dependency groups, and the project from its wheel."""
+    once(create, environment)
+    needed = [each for each in PROJECT["project"]["dependencies"] if each != "torch"]
+    needed += [*environment.torch, *nox.project.dependency_groups(PROJECT, *groups)]
+    environment.call("uv", "pip", "install", "--quiet", *needed)
+    once(build_wheel)
+    environment.call("uv", "pip", "install", "--quiet", "--no-deps", "--reinstall", *HOME.glob("wheel/*.whl"))
+
+
+def prepare_tests(environment: Environment) -> None:
+    once(install, environment, *ALL_GROUPS)
+    fetch_model(environment)
+    # This compiles the byte code once. Otherwise the first ranks would all do it at the same time.
+    environment.call(OFFLINE, "python", "-c", IMPORT_FRAMEWORKS, PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
+
+
+def fetch_model(environment: Environment) -> None:
     """Now, because the tests run without a network. If this fails they skip, or fail in CI."""
-    session.run("python", "-c", FETCH_MODEL, success_codes=[0, 1], silent=True)
+    environment.call("python", "-c", FETCH_MODELS, check=False, HF_HUB_DISABLE_PROGRESS_BARS="1")
+
+
+def enter(session: nox.Session, environment: Environment, *groups: str) -> None:
+    once(install, environment, *groups)
+    session.env.update(environment.variables)
+
+
+def enter_for_tests(session: nox.Session, environment: Environment) -> None:
+    if environment is XLA and not HAS_XLA:
+        give_up = session.error if os.environ.get("CI") else session.skip
+        give_up("torch-xla needs x86-64 Linux and Python 3.10 to 3.13")
+    once(prepare_tests, environment)
+    session.env.update(environment.variables)
+
+
+def run(session: nox.Session, *command: str) -> None:
+    # nox would look for the program on its own PATH.
+    session.run(shutil.which(command[0], path=session.env["PATH"]) or command[0], *command[1:], external=True)
+
+
+def run_tests(session: nox.Session, environment: Environment, *selection: str) -> None:
+    enter_for_tests(session, environment)
+    run_pytest(session, "-m", "xla" if environment is XLA else "not xla", *selection)
 
 
 def run_pytest(session: nox.Session, *selection: str) -> None:
     workers = ("-n", str(min(os.cpu_count() or 1, 8)), "--dist", "loadgroup", "--no-loadscope-reorder")
-    session.run(OFFLINE, "pytest", *workers, "--durations=15", *selection, *session.posargs, external=True)
+    run(session, OFFLINE, "pytest", *workers, "--durations=15", *selection, *session.posargs)
