@@ -76,7 +76,8 @@ def _bit_patterns(trial: Trial, rank: int) -> Tensors:
 
 def all_gather(trial: Trial) -> str:
     group, everyone = trial.group, range(trial.size)
-    inputs = [_bit_patterns(trial, rank) for rank in everyone]
+    # Tensors of one dtype travel in one buffer, which a stack may cut up wrongly.
+    inputs = [_bit_patterns(trial, rank) | {"a second float32": torch.arange(3.0) - rank % 100} for rank in everyone]
     expected = {name: torch.cat([each[name] for each in inputs]) for name in inputs[0]}
     _compare(trial, "the gather", group.all_gather(trial.to(inputs[trial.rank])), expected)
 

@@ -63,7 +63,7 @@ def containers(trial: Trial) -> str:
     model = trial.to(_tied_model())
     trial.expect(model[0].weight is model[1].weight, "to() untied two weights")
     trial.expect_equal("a moved module's device", model[1].weight.device, trial.device.torch_device)
-    return "nests keep their types, and tied weights stay tied"
+    return "nested containers keep their types, and tied weights stay tied"
 
 
 def checkpoint(trial: Trial) -> str:

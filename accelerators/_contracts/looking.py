@@ -98,7 +98,7 @@ def _probes(device: Device, snapshots: Sequence[Snapshot]) -> Iterator[str]:
     if (replayed := _on(Host.from_snapshot(seen), device.name).probe()).status is not Status.available:
         yield f"On a snapshot of this machine the status is {replayed.status}. Read the machine through self.host only."
     given = {f"on snapshot {index}": snapshot for index, snapshot in enumerate(snapshots)}
-    for situation, snapshot in (_mishaps(device, seen) | given).items():
+    for situation, snapshot in (_faulty_machines(device, seen) | given).items():
         probe = _on(Host.from_snapshot(snapshot), device.name).probe()
         start = f"The probe {situation} says {probe.status}"
         if (probe.reason or "").startswith(("The probe of ", "The plugin ")):
@@ -111,10 +111,10 @@ def _probes(device: Device, snapshots: Sequence[Snapshot]) -> Iterator[str]:
             yield f"{start} with a count of {probe.count}."
 
 
-def _mishaps(device: Device, seen: Snapshot) -> dict[str, Snapshot]:
+def _faulty_machines(device: Device, seen: Snapshot) -> dict[str, Snapshot]:
     """This machine as it would be after each thing that commonly goes wrong."""
     nodes = [path for path in seen["files"] if path.startswith("/dev/")]
-    mishaps: dict[str, Snapshot] = {
+    faults: dict[str, Snapshot] = {
         "on this machine": {},
         "on an empty machine": {"files": {}, "links": {}, "denied": [], "packages": {}, "env": {}, "initial_env": {}},
         "without the vendor's packages": {"packages": {"torch": "2.9.0+cpu"}, "torch_build": {}},
@@ -125,8 +125,8 @@ def _mishaps(device: Device, seen: Snapshot) -> dict[str, Snapshot]:
     if isinstance(device, BaseDevice) and (variable := device.visibility_variable):
         for value in ("", "nonsense", "99999"):
             env = {**seen["env"], variable: value}
-            mishaps[f"with {variable}={value!r}"] = {"env": env, "initial_env": env}
-    return {situation: {**seen, **change} for situation, change in mishaps.items()}
+            faults[f"with {variable}={value!r}"] = {"env": env, "initial_env": env}
+    return {situation: {**seen, **change} for situation, change in faults.items()}
 
 
 def _on(host: Host, name: str) -> Device:
@@ -150,10 +150,10 @@ def _placements(device: Device) -> Iterator[str]:
         except Exception as error:
             yield f"place() for {size} ranks raised {describe(error)}, which is not a PlacementError."
             return
-        seats = [each.unique_id or each.physical or (each.device, *sorted(each.env.items())) for each in placements]
+        taken = [each.unique_id or each.physical or (each.device, *sorted(each.env.items())) for each in placements]
         shares_host = device.device_type == "cpu" and placements[0].physical is None
         # A process that is shown one device takes it, since its neighbours may each be shown another.
-        if len(set(seats)) < size and count != 1 and not shares_host:
+        if len(set(taken)) < size and count != 1 and not shares_host:
             yield f"place() puts two of {size} ranks on one device: {placements[:4]}. Give each its own, or refuse."
             return
         if placements != [device.place(ranks) for ranks in job]:

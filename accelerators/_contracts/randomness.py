@@ -8,17 +8,19 @@ import random
 import torch
 from torch.nn.functional import dropout
 
-from accelerators._contracts.training import TOLERANCE, small_model
 from accelerators._contracts.trial import Trial
+
+# A generator can have many lanes, of which a short draw uses only the first.
+_ELEMENTS = 1_000_000
 
 
 def random_state(trial: Trial) -> str:
     device = trial.device
 
     def draw() -> dict[str, object]:
-        mask = dropout(trial.to(torch.ones(64)))
+        mask = dropout(trial.to(torch.ones(_ELEMENTS)))
         device.mark_step()
-        return {"Python": random.random(), "torch": torch.rand(()).item(), "the device": mask.tolist()}
+        return {"Python": random.random(), "torch": torch.rand(()).item(), "the device": mask.cpu().bool().tolist()}
 
     device.manual_seed(7)
     first = draw()
@@ -42,25 +44,22 @@ def random_state(trial: Trial) -> str:
 
 
 def recompute(trial: Trial) -> str:
-    device, model = trial.device, trial.to(small_model(seed=0))
+    device, weight = trial.device, trial.to(torch.ones(_ELEMENTS)).requires_grad_()
     calls: list[None] = []
 
-    def block(inputs: torch.Tensor) -> torch.Tensor:
+    def block(inputs: torch.Tensor, *, rate: float) -> torch.Tensor:
         calls.append(None)
-        outputs: torch.Tensor = model(dropout(inputs))
-        return outputs
+        return dropout(inputs * weight, rate).square()
 
-    gradients = []
-    for recomputed in (False, True):
-        device.manual_seed(3)
-        model.zero_grad()
-        inputs = trial.to(torch.ones(4, 8))
-        (device.recompute(block, inputs) if recomputed else block(inputs)).square().sum().backward()
-        device.mark_step()
-        gradients.append(model.get_parameter("0.weight").grad)
-    trial.expect_equal("the number of forward passes, one plain and one recomputed,", len(calls), 3)
-    if gradients[0] is None or gradients[1] is None:
+    device.manual_seed(3)
+    inputs = trial.to(torch.ones(_ELEMENTS))
+    dropout(inputs)  # Straight after a seed, even a state that is saved only in part restores the generator.
+    outputs = device.recompute(block, inputs, rate=0.5)
+    outputs.sum().backward()
+    device.mark_step()
+    trial.expect_equal("the number of forward passes", len(calls), 2)
+    if weight.grad is None:
         trial.problems.append("a parameter has no gradient when no input of recompute() requires one")
-    else:
-        trial.expect_close("with dropout, the recomputed gradient", gradients[1], gradients[0], TOLERANCE)
-    return "gives the same gradients, dropout included"
+    elif differing := int((weight.grad.cpu() != 2 * outputs.detach().cpu()).sum()):
+        trial.problems.append(f"the recomputed dropout differs from the first in {differing} of {_ELEMENTS} elements")
+    return f"replays a dropout of {_ELEMENTS:,} elements"

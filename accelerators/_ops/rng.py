@@ -63,5 +63,5 @@ def set_state(device: Driver, state: Mapping[str, Any]) -> None:
 
 
 def _generator_name(device: Driver) -> str:
-    """One piece of hardware has another generator under each of its stacks."""
+    """Names the stack too, because one device has a different generator under each stack."""
     return device.name if device.name == device.device_type else f"{device.name} ({device.device_type})"
