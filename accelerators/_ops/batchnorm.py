@@ -67,7 +67,9 @@ def _train(
     layer: _BatchNorm, forward: Callable[..., Any], is_stock: bool, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     group = live_group()
-    if group is None or group.world_size == 1:
+    group = group if group and group.world_size > 1 else None
+    # torch_xla's own kernel stores the biased variance, so there a lone rank needs this code too.
+    if group is None and not any(isinstance(each, Tensor) and each.is_xla for each in (*args, *kwargs.values())):
         return forward(*args, **kwargs)
     if is_stock:
         return _stock_forward(group, layer, *args, **kwargs)
@@ -76,7 +78,7 @@ def _train(
         return forward(*args, **kwargs)
 
 
-def _stock_forward(group: Group, layer: _BatchNorm, input: Tensor) -> Tensor:
+def _stock_forward(group: Group | None, layer: _BatchNorm, input: Tensor) -> Tensor:
     """torch's own forward pass in training, except that the number of batches is never read on the host."""
     layer._check_input_dim(input)
     momentum: float | Tensor = layer.momentum or 0.0
@@ -91,7 +93,7 @@ def _stock_forward(group: Group, layer: _BatchNorm, input: Tensor) -> Tensor:
 class _Synchronized(TorchFunctionMode):
     """Makes `F.batch_norm` take its statistics over the group."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group | None) -> None:
         super().__init__()
         self._group = group
 
@@ -107,7 +109,7 @@ class _Synchronized(TorchFunctionMode):
 
 
 def _batch_norm(
-    group: Group,
+    group: Group | None,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -133,14 +135,14 @@ def _batch_norm(
     return output
 
 
-def _statistics(group: Group, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _statistics(group: Group | None, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The number of values in a channel over all ranks, and each channel's mean and sum of squared deviations."""
     own_count = input.new_full((1,), input.numel() // input.shape[1])
-    totals = group.all_reduce(torch.cat([_channel_sums(input), own_count]))
+    totals = _sum_over(group, torch.cat([_channel_sums(input), own_count]))
     count = totals[-1]
     mean = totals[:-1] / count.clamp(min=1)
     # A second reduction, because the sum of squares less the squared mean cancels badly where the mean is large.
-    return count, mean, group.all_reduce(_channel_sums((input - _per_channel(mean, input)).square()))
+    return count, mean, _sum_over(group, _channel_sums((input - _per_channel(mean, input)).square()))
 
 
 class _Normalize(torch.autograd.Function):
@@ -167,12 +169,16 @@ class _Normalize(torch.autograd.Function):
             for_weight, for_bias = _channel_sums(gradient * normalized), _channel_sums(gradient)
             for_input = None
             if ctx.needs_input_grad[0]:
-                means = ctx.group.all_reduce(torch.stack([for_weight, for_bias])) / count
+                means = _sum_over(ctx.group, torch.stack([for_weight, for_bias])) / count
                 centred = gradient - normalized * _per_channel(means[0], input) - _per_channel(means[1], input)
                 scale = inverse_std if weight is None else inverse_std * weight
                 for_input = (centred * _per_channel(scale, input)).to(input.dtype)
         gradients = (for_input, for_weight, for_bias, None, None, None, None)
         return tuple(each if needed else None for each, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+
+
+def _sum_over(group: Group | None, tensor: Tensor) -> Tensor:
+    return group.all_reduce(tensor) if group else tensor
 
 
 def _normalized(input: Tensor, mean: Tensor, inverse_std: Tensor) -> Tensor:

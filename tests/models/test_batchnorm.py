@@ -68,9 +68,16 @@ def test_outputs_gradients_and_running_statistics(device, group, case):
 
 
 @on_ranks("trn1-xla", full=XLA_PRESETS)
-@pytest.mark.parametrize("case", ["plain", "cumulative"])
+@pytest.mark.parametrize(
+    "case", ["plain", "cumulative", *(pytest.param(each, marks=pytest.mark.full) for each in list(CASES)[2:])]
+)
 def test_the_same_on_xla(device, group, case):
     compare(device, group, case)
+
+
+@on_ranks("trn1-xla", full=XLA_PRESETS, world_size=1)
+def test_a_lone_rank_on_xla_stores_the_unbiased_variance(device, group):
+    compare(device, group, "plain")
 
 
 @on_ranks("trn1-xla", full=XLA_PRESETS)
