@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 
+import pytest
 import torch
 from torch import nn
 
@@ -95,3 +96,23 @@ def test_torch_s_distributed_checkpoint_finds_the_same_keys(device):
 
     parent = nn.Sequential(device.compile(network()))
     assert [*get_model_state_dict(device.compile(parent))] == [*nn.Sequential(network()).state_dict()]
+
+
+@pytest.mark.frameworks
+@on_ranks(full=("cpu", "gaudi3-eager", "tpu-v4-xla"), preload="transformers")
+def test_a_compiled_llama_is_still_a_transformers_model(device, preset, tmp_path, group):
+    from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    bare, ids = LlamaForCausalLM(LlamaConfig(vocab_size=8, use_cache=False, **sizes)), torch.tensor([[1, 2, 3]])
+    expected = bare(ids).logits
+    model = device.compile(device.to(bare), **{"backend": "eager"} if preset == "cpu" else {})
+    with device.autocast():
+        logits = model(device.to(ids)).logits
+    torch.testing.assert_close(logits.cpu().float(), expected, atol=0.01, rtol=0.05)
+    state = device.full_state_dict(model)
+    if group.is_main:
+        model.save_pretrained(tmp_path, state_dict=state)
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+        assert loaded.config.architectures == ["LlamaForCausalLM"]
+        torch.testing.assert_close(loaded(ids).logits, expected)

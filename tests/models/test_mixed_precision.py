@@ -40,13 +40,14 @@ def test_an_update_inside_the_block_is_seen(device, own):
     assert [each.item() for each in outputs] == [1, 0.75, 0.5]
 
 
-@on_ranks("trn1-xla", full=XLA_PRESETS)
-def test_operators_that_need_one_dtype_take_a_mixture_on_xla(device):
+@on_ranks("tpu-v4-xla", full=XLA_PRESETS)
+def test_operators_that_need_one_dtype_take_a_mixture_on_xla(device, preset):
     def compute(wide, index, dtype):
         narrow = wide.to(dtype)
         return [
             F.scaled_dot_product_attention(wide, wide, narrow, attn_mask=wide[0], scale=0.5),
-            F.bilinear(narrow[0], wide[0], wide),
+            # Without functionalization, torch_xla has no bilinear in any dtype.
+            F.bilinear(narrow[0], wide[0], wide) if preset == "tpu-v4-xla" else wide,
             torch.tensordot(wide, narrow),
             wide.index_put((index,), narrow),
             wide[0, 0].scatter_add(0, index, narrow[0, 0]),
