@@ -11,8 +11,10 @@ import torch.distributed as dist
 
 from accelerators._ops.dtensors import is_dtensor
 from accelerators._ops.fsdp.plan import Index, Options, Plan, Unit
+from accelerators._ops.fsdp.precision import normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
 from accelerators._ops.fsdp.units import replace_tensors
+from accelerators._ops.fsdp.usage import Usage
 from accelerators._utils.tensors import dtype_name
 from accelerators.errors import ArgumentError, UnsupportedError
 from accelerators.protocol import Device
@@ -69,6 +71,8 @@ def eager_engine(plan: Plan) -> ParallelModule:
 
     mesh = _mesh(plan)
     whole: set[torch.nn.Parameter] = set()
+    if plan.options.dtype not in (None, torch.float32):
+        normalize_in_float32(plan.module)
     for block in plan.recomputed:
         recompute_block(plan.device, block)
     for unit in plan.units:
@@ -86,6 +90,14 @@ def eager_engine(plan: Plan) -> ParallelModule:
         # Several backends have no average, and dividing a shard costs next to nothing.
         sharded.set_force_sum_reduction_for_comms(True)
         _fill(plan, unit, values)
+    # Only now, since filling a unit also swaps the tensors of the units inside it.
+    for unit in plan.units:
+        for name, old in unit.parameters.items():
+            if not is_dtensor(old):
+                vars(plan.module.get_parameter(name)).update(vars(old))
+    if plan.options.dtype is not None:
+        _allow_thawing(plan.module)
+    Usage(plan.group, plan.module, plan.units)
     if hasattr(plan.module, "generate"):
         # It calls parts of the model, such as the encoder, which need the root's parameters.
         fsdp.register_fsdp_forward_method(plan.module, "generate")
@@ -128,7 +140,6 @@ def _keep_whole(plan: Plan, mesh: DeviceMesh, unit: Unit, values: dict[str, torc
     for name, old in unit.parameters.items():
         if _stays_whole(old):
             new = torch.nn.Parameter(plan.device.to(values.pop(name)), old.requires_grad)
-            vars(new).update(vars(old))
             if new.numel() and (new.is_floating_point() or new.is_complex()):
                 # Only a tensor that needs a gradient takes a hook, and a frozen one may be thawed later.
                 new.requires_grad_().register_hook(partial(_average, mesh))
@@ -155,5 +166,13 @@ def _fill(plan: Plan, unit: Unit, values: dict[str, torch.Tensor]) -> None:
             parameter: Any = plan.module.get_parameter(name)
             if (part := values.pop(name)).numel():
                 parameter.to_local().copy_(part)
-            if not is_dtensor(old := unit.parameters[name]):
-                vars(parameter).update(vars(old))
+
+
+def _allow_thawing(module: Any) -> None:
+    """Before its first pass, `fully_shard` takes the gradients' dtype from the parameters that need one at that time."""
+    if frozen := [each for each in module.parameters() if is_dtensor(each) and not each.requires_grad]:
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        module._get_fsdp_state()._lazy_init()
+        for parameter in frozen:
+            parameter.requires_grad_(False)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
@@ -34,6 +35,8 @@ class Stored:
     path: Path
     key: str
     shape: tuple[int, ...]
+    compute: Callable[[], torch.Tensor] | None = None
+    """Builds the whole tensor, if the file holds it in another layout."""
 
 
 def list_tensors(weights: str | PathLike[str]) -> dict[str, Stored]:
@@ -47,18 +50,21 @@ def list_tensors(weights: str | PathLike[str]) -> dict[str, Stored]:
     return found
 
 
-def read_parts(wanted: Mapping[str, tuple[Stored, Index, torch.dtype]]) -> dict[str, torch.Tensor]:
+def read_parts(wanted: Mapping[str, tuple[Stored, Index, torch.dtype | None]]) -> dict[str, torch.Tensor]:
     """Copies of those parts. Each file is unmapped afterwards, so that its pages do not stay resident."""
-    parts = {}
-    for path in dict.fromkeys(stored.path for stored, _, _ in wanted.values()):
+    parts, names_by_path = {}, defaultdict(list)
+    for name, (stored, index, dtype) in wanted.items():
+        if not (empty := torch.empty(stored.shape, dtype=dtype, device="meta")[index]).numel():
+            parts[name] = torch.empty_like(empty, device="cpu")  # safetensors refuses an empty slice.
+        elif stored.compute:
+            parts[name] = stored.compute()[index].to(dtype=dtype, copy=True)
+        else:
+            names_by_path[stored.path].append(name)
+    for path, names in names_by_path.items():
         with _opened(path) as tensors:
-            for name, (stored, index, dtype) in wanted.items():
-                if stored.path != path:
-                    continue
-                shape = torch.empty(stored.shape, device="meta")[index].shape
-                parts[name] = torch.empty(shape, dtype=dtype, device="cpu")
-                if shape.numel():  # safetensors refuses an empty slice.
-                    parts[name].copy_(tensors[stored.key][index or ...])
+            for name in names:
+                stored, index, dtype = wanted[name]
+                parts[name] = tensors[stored.key][index or ...].to(dtype=dtype, copy=True)
     return parts
 
 

@@ -11,6 +11,7 @@ from os import PathLike
 import torch
 
 from accelerators._ops.fsdp.checks import list_names
+from accelerators._ops.fsdp.conversions import converted
 from accelerators._ops.fsdp.files import Stored, list_tensors
 from accelerators.errors import CheckpointError
 
@@ -38,10 +39,10 @@ def match_keys(
     for name, names in aliases.items():
         plain = [_INSERTED.sub("", each) for each in names]
         spellings[name] = [*plain, *(each.removeprefix(base) for each in plain if each.startswith(base))]
-    prefix = _prefix(weights, stored, spellings)
-    keys = {name: [prefix + each for each in names if prefix + each in stored] for name, names in spellings.items()}
-    found = {name: stored[held[0]] for name, held in keys.items() if held}
-    unused = {key for key in stored if key.startswith(prefix)}.difference(*keys.values())
+    found, unused = _match(weights, stored, spellings)
+    if not found.keys() >= set(required):
+        candidates = [(found, unused), _match(weights, converted(module, stored), spellings)]
+        found, unused = max(candidates, key=lambda candidate: len(candidate[0]))
 
     if missing := [name for name in required if name not in found]:
         raise CheckpointError(
@@ -61,6 +62,16 @@ def match_keys(
     if left := sorted(key for key in unused if key.endswith(".weight")):
         warnings.warn(f"{weights} holds {list_names(left)}, for which the module has no place.", stacklevel=2)
     return found
+
+
+def _match(
+    weights: str | PathLike[str], stored: Mapping[str, Stored], spellings: Mapping[str, list[str]]
+) -> tuple[dict[str, Stored], set[str]]:
+    """The tensors that were found, and the keys that are left over."""
+    prefix = _prefix(weights, stored, spellings)
+    keys = {name: [prefix + each for each in names if prefix + each in stored] for name, names in spellings.items()}
+    found = {name: stored[held[0]] for name, held in keys.items() if held}
+    return found, {key for key in stored if key.startswith(prefix)}.difference(*keys.values())
 
 
 def _prefix(weights: str | PathLike[str], keys: Collection[str], spellings: Mapping[str, list[str]]) -> str:

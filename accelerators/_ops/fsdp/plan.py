@@ -48,6 +48,7 @@ class Plan:
 
     device: Device
     group: Group
+    """The ranks that share this model: the whole job, unless `options.mesh` leaves some out."""
     module: torch.nn.Module
     options: Options
     units: list[Unit]

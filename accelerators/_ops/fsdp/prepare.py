@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -40,39 +38,33 @@ def shard(
             if group and engine is eager_engine:
                 check_eager(device, make_units(module, blocks), options)
         checks.check_same(group, checks.describe_options(options))
-        with _ranks_of_one_model(group, module, options) as peers:
-            with checks.on_every_rank(group):
-                checks.check_same(peers, checks.describe_module(module, blocks))
-                source = Source(peers, module, options.weights)
-                buffers = device.to(source.buffers())
-            _empty(device, module, buffers, options.dtype)
-            units = make_units(module, blocks)
-            recomputed = outermost(blocks) if options.recompute else []
-            if options.recompute and not blocks:
-                warnings.warn("recompute=True does nothing, as no blocks were found. Pass blocks=.", stacklevel=3)
-            if group:
-                model = engine(Plan(device, group, module, options, units, recomputed, source.read))
-            else:
-                model = single_rank(device, units, recomputed, source.read, options.dtype)
+        peers = _ranks_of_one_model(group, module, options) if group else None
+        with checks.on_every_rank(group):
+            checks.check_same(peers, checks.describe_module(module, blocks))
+            source = Source(peers, module, options.weights)
+            buffers = device.to(source.buffers())
+        _empty(device, module, buffers, options.dtype)
+        units = make_units(module, blocks)
+        recomputed = outermost(blocks) if options.recompute else []
+        if options.recompute and not blocks:
+            warnings.warn("recompute=True does nothing, as no blocks were found. Pass blocks=.", stacklevel=3)
+        if peers:
+            model = engine(Plan(device, peers, module, options, units, recomputed, source.read))
+        else:
+            model = single_rank(device, units, recomputed, source.read, options.dtype)
     vars(module)["_accelerators_sharded"] = True
     device.mark_step()
     return model
 
 
-@contextmanager
-def _ranks_of_one_model(group: Group | None, module: torch.nn.Module, options: Options) -> Iterator[Group | None]:
+def _ranks_of_one_model(group: Group, module: torch.nn.Module, options: Options) -> Group:
     """The ranks along the mesh and along the parameters' own axes. Others may hold other models, as in a pipeline."""
-    if group is None or options.mesh is None:
-        yield group
-        return
+    if options.mesh is None:
+        return group
     firsts = group.all_gather_object(int(options.mesh.mesh.min()))
     meshes = {parameter.device_mesh for parameter in module.parameters() if is_dtensor(parameter)}
     color = min(firsts[rank] for rank in (group.rank, *(r for mesh in meshes for r in mesh.mesh.flatten().tolist())))
-    if len(set(group.all_gather_object(color))) == 1:
-        yield group
-    else:
-        with group.split(color) as peers:
-            yield peers
+    return group if len(set(group.all_gather_object(color))) == 1 else group.split(color)
 
 
 def _empty(
@@ -80,6 +72,11 @@ def _empty(
 ) -> None:
     """Give the module its buffers, and parameters on `meta` for the engine to fill."""
     parameters = dict(module.named_parameters())
+    if hooked := [
+        name for name, each in parameters.items() if each._backward_hooks or each._post_accumulate_grad_hooks
+    ]:
+        message = f"shard() replaces parameters, so the gradient hooks on {checks.list_names(hooked)} no longer run."
+        warnings.warn(f"{message} Change gradients between backward() and the step instead.", stacklevel=4)
     replacements = {id(buffer): buffers[name] for name, buffer in module.named_buffers()}
     replacements |= {id(parameter): _on_meta(device, parameter, dtype) for parameter in parameters.values()}
     replace_tensors(module, replacements)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from accelerators._ops.dtensors import is_dtensor
 from accelerators._ops.fsdp.plan import Part, Unit
+from accelerators._ops.fsdp.precision import call_in_dtype, normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.wrappers import SingleRank
@@ -30,11 +29,12 @@ def single_rank(
         values = device.to(read(unit, lambda _: ()))
         replace_tensors(unit.module, {id(old): _like(old, values[name]) for name, old in unit.parameters.items()})
     if dtype not in (None, torch.float32):
+        normalize_in_float32(module)
         # A recomputed block casts for itself, since it runs again after the root's forward has ended.
         for each in (*recomputed, module):
-            each.forward = partial(_call_in_dtype, each, dtype, each.forward)
+            each.forward = partial(call_in_dtype, each, dtype, each.forward)
         if callable(generate := getattr(module, "generate", None)):
-            vars(module)["generate"] = partial(_call_in_dtype, module, dtype, generate)
+            vars(module)["generate"] = partial(call_in_dtype, module, dtype, generate)
     for block in recomputed:
         recompute_block(device, block)
     return SingleRank(module)
@@ -47,23 +47,3 @@ def _like(old: torch.nn.Parameter, values: torch.Tensor) -> torch.nn.Parameter:
     new = torch.nn.Parameter(values, old.requires_grad)
     vars(new).update(vars(old))
     return new
-
-
-def _call_in_dtype(
-    module: torch.nn.Module, dtype: torch.dtype, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    """Run with copies of the parameters and inputs in `dtype`. Gradients flow back to the float32 originals."""
-
-    def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-    copies: dict[torch.Tensor, Any] = {parameter: cast(parameter) for parameter in module.parameters()}
-    originals = [(each._parameters, dict(each._parameters)) for each in module.modules()]
-    try:
-        for slots, held in originals:
-            slots.update({name: copies[parameter] for name, parameter in held.items() if parameter is not None})
-        args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
-        return forward(*args, **kwargs)
-    finally:
-        for slots, held in originals:
-            slots.update(held)
