@@ -1,6 +1,6 @@
 """What every device must do, as code. `accelerators check` and the conformance kit both run it.
 
-A contract is named here and found by its path, because its module imports torch, which must wait for the meeting.
+Contracts are listed by path, because their modules import torch, which some stacks want only after the rendezvous.
 """
 
 _HERE = __name__
@@ -20,6 +20,10 @@ CONTRACTS = {
     "random state": f"{_HERE}.randomness:random_state",
     "recompute": f"{_HERE}.randomness:recompute",
     "checkpoint": f"{_HERE}.data:checkpoint",
+    "split": f"{_HERE}.capabilities:split",
+    "mesh": f"{_HERE}.capabilities:mesh",
+    "shard": f"{_HERE}.capabilities:shard",
+    "resume": f"{_HERE}.capabilities:resume",
     "memory": f"{_HERE}.job:memory",
     "compile": f"{_HERE}.training:compilation",
     "speed": f"{_HERE}.job:speed",

@@ -41,16 +41,16 @@ def placement(trial: Trial) -> str:
     with ThreadPoolExecutor(1) as pool:
         elsewhere = pool.submit(lambda: device.to(torch.ones(1)).device).result()
     trial.expect_equal("the device in another thread", elsewhere, device.torch_device)
-    seats = trial.group.all_gather_object((socket.gethostname(), machine_id(), planned.unique_id or planned.physical))
+    places = trial.group.all_gather_object((socket.gethostname(), machine_id(), planned.unique_id or planned.physical))
     if planned.physical is None:
         return planned.device
-    sharers = [rank for rank, seat in enumerate(seats) if seat == seats[trial.rank]]
+    sharers = [rank for rank, place in enumerate(places) if place == places[trial.rank]]
     trial.expect(len(sharers) == 1, f"ranks {sharers} share the physical device {planned.physical}")
-    return f"{planned.device} on rank {trial.rank}; physical devices {', '.join(str(seat[2]) for seat in seats[:16])}"
+    return f"{planned.device} on rank {trial.rank}; physical devices {', '.join(str(place[2]) for place in places[:16])}"
 
 
 def barrier(trial: Trial) -> str:
-    # Timed from before a meeting point, so that no two clocks are compared and a slow machine cannot fail.
+    # Timed from before a collective, so that no two clocks are compared and a slow machine cannot fail.
     start = time.monotonic()
     trial.group.all_gather_object(None)
     if trial.rank == trial.size - 1:

@@ -18,7 +18,7 @@ from accelerators.cli._options import add_choices, rank_count, require_simulator
 from accelerators.errors import AcceleratorError, LauncherError
 from accelerators.launchers._detect import get_ranks
 
-SUMMARY = "Start ranks, or join the launcher's, and test placement, collectives, dtypes and training."
+SUMMARY = "Start ranks, or join the launcher's, and test placement, collectives, training, sharding and saving."
 
 _NAME_WIDTH = max(map(len, ACCEPTANCE))
 
@@ -95,7 +95,7 @@ def _take_part(as_json: bool, speaks: bool) -> int:
 
     report = Session(show).run(ACCEPTANCE)
     passed = sum(check["ok"] for check in report["checks"])
-    verdict = f"{passed} of {len(ACCEPTANCE) + 1} checks passed"
+    summary = f"{passed} of {len(ACCEPTANCE) + 1} checks passed"
     caveat = " on a simulated device, which says nothing about the hardware" * report["simulated"]
-    print(json.dumps(report) if as_json else f"\n{verdict}{caveat}.", file=output, flush=True)
+    print(json.dumps(report) if as_json else f"\n{summary}{caveat}.", file=output, flush=True)
     return int(not report["ok"])

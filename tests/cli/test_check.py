@@ -3,28 +3,43 @@ import json
 
 import pytest
 
+from accelerators._contracts import ACCEPTANCE
 from support.example import path_env, plugins_env
 from support.processes import CLI, rank_env, run
 
-SIMULATED = [
-    pytest.param("trn1-xla", "neuron", "xla", 2, marks=pytest.mark.xla),
-    pytest.param("tpu-v4-xla", "tpu", "xla", 2, marks=pytest.mark.xla),
-    pytest.param("trn2-native", "neuron", "neuron", 2, marks=pytest.mark.presets),
-    pytest.param("gaudi2-lazy", "hpu", "hccl", 2, marks=pytest.mark.presets),
-    pytest.param("gaudi3-eager", "hpu", "hccl", 2, marks=pytest.mark.presets),
-    pytest.param("tpu-v6e-native", "tpu", "tpu_dist", 4, marks=pytest.mark.presets),
-]
+SIMULATED = {
+    "trn1-xla": ("neuron", "xla", 2),
+    "tpu-v4-xla": ("tpu", "xla", 2),
+    "trn2-native": ("neuron", "neuron", 2),
+    "gaudi2-lazy": ("hpu", "hccl", 2),
+    "gaudi3-eager": ("hpu", "hccl", 2),
+    "tpu-v6e-native": ("tpu", "tpu_dist", 4),
+}
+IN_CI = {("gaudi3-eager", False), ("tpu-v6e-native", True), ("tpu-v4-xla", False)}
+CHECKS = len(ACCEPTANCE) + 1  # With the start.
+
+
+def import_orders():
+    for preset in SIMULATED:
+        for torch_first in (False, True):
+            marks = [pytest.mark.xla if preset.endswith("xla") else pytest.mark.presets]
+            marks += [pytest.mark.full] * ((preset, torch_first) not in IN_CI)
+            yield pytest.param(
+                preset, torch_first, id=f"{preset}-torch {'first' if torch_first else 'last'}", marks=marks
+            )
 
 
 def test_each_step_is_shown():
     lines = run([*CLI, "check"]).check().stdout.splitlines()
-    assert lines[0].startswith("ok      start          2 ranks on cpu") and lines[-1] == "17 of 17 checks passed."
-    assert sum(line.startswith("ok ") for line in lines) == 17 and "MiB/s" in lines[-3]
+    assert lines[0].startswith("ok      start ") and "2 ranks on cpu" in lines[0]
+    assert lines[-1] == f"{CHECKS} of {CHECKS} checks passed."
+    assert sum(line.startswith("ok ") for line in lines) == CHECKS and "MiB/s" in lines[-3]
+    assert any("sharded steps" in line for line in lines) and any("a sharded model and its" in line for line in lines)
 
 
-@pytest.mark.parametrize("torch_first", [False, True], ids=["torch last", "torch first"])
-@pytest.mark.parametrize(("preset", "device", "backend", "world_size"), SIMULATED)
-def test_every_preset_passes_in_both_import_orders(preset, device, backend, world_size, torch_first, tmp_path):
+@pytest.mark.parametrize(("preset", "torch_first"), list(import_orders()))
+def test_every_preset_passes_in_both_import_orders(preset, torch_first, tmp_path):
+    device, backend, world_size = SIMULATED[preset]
     if torch_first:
         (tmp_path / "sitecustomize.py").write_text("import os\nif 'RANK' in os.environ:\n    import torch\n")
     finished = run([*CLI, "check", "--json", "--simulate", preset], env=path_env(tmp_path)).check()
@@ -38,9 +53,10 @@ def test_every_preset_passes_in_both_import_orders(preset, device, backend, worl
         "simulated": True,
         "checks": report["checks"],
     }
-    assert [list(check) for check in report["checks"]] == [["name", "ok", "detail"]] * 17
+    assert [list(check) for check in report["checks"]] == [["name", "ok", "detail"]] * CHECKS
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

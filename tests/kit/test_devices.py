@@ -11,6 +11,7 @@ class Kit(DeviceConformance):
     compile_options = {"backend": "aot_eager"}  # noqa: RUF012
 
 
+@pytest.mark.full
 class TestCPU(Kit):
     device_name, nproc = "cpu", 3
 
@@ -23,14 +24,17 @@ class TestGaudiLazy(DeviceConformance):
     device_name, preset = "hpu", "gaudi2-lazy"
 
 
+@pytest.mark.full
 class TestGaudiEager(DeviceConformance):
     device_name, preset = "hpu", "gaudi3-eager"
 
 
+@pytest.mark.full
 class TestNeuronNative(DeviceConformance):
     device_name, preset = "neuron", "trn2-native"
 
 
+@pytest.mark.full
 class TestTPUNative(DeviceConformance):
     device_name, preset = "tpu", "tpu-v6e-native"
 
@@ -41,5 +45,6 @@ class TestNeuronXLA(DeviceConformance):
 
 
 @pytest.mark.xla
+@pytest.mark.full
 class TestTPUXLA(DeviceConformance):
     device_name, preset = "tpu", "tpu-v4-xla"

@@ -52,6 +52,7 @@ def test_a_probe_with_side_effects(tmp_path, effect, message):
         kit(tmp_path, f"def probe(self):\n    {effect}\n    return super().probe()").test_looking_is_free()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("otherwise", "message"),
     [
@@ -93,6 +94,12 @@ def sloppy(tmp_path_factory):
             raise NotImplementedError("no autocast yet")
         def set_rng_state(self, state):
             pass
+        capabilities = frozenset({"shard", "mesh", "split"})
+        def new_group(self, groups, timeout):
+            import torch.distributed as dist
+            return dist.group.WORLD
+        def clip_grad_norm(self, model, max_norm):
+            return sum(each.grad.to_local().square().sum() for each in model.parameters()).sqrt()
     """
     return kit(tmp_path_factory.mktemp("sloppy"), body)
 
@@ -111,6 +118,9 @@ def test_two_ranks_on_one_device(sloppy):
         ("training", r"when backward\(\) returns, the gradient is off"),
         ("autocast", "NotImplementedError: no autocast yet"),
         ("random state", r"set_rng_state\(\) does not restore"),
+        ("split", "subgroup"),
+        ("mesh", "axis|mesh"),
+        ("shard", "a sharded model's (gradient norm|update) is off"),
     ],
 )
 def test_a_broken_contract_is_named(sloppy, contract, message):

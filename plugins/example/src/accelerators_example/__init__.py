@@ -15,6 +15,7 @@ class ExampleDevice(BaseDevice):
     device_type = "cpu"
     distributed_backend = "gloo"
     priority = -10  # Below the CPU, so that installing this changes no one's automatic choice.
+    capabilities = frozenset({"shard", "mesh", "split"})  # torch does the work, and the kit tests each.
 
     def probe(self) -> Probe:
         if cores := self._cores():
