@@ -37,6 +37,8 @@ def split(trial: Trial) -> str:
         trial.expect_equal("the place in a subgroup", (part.rank, part.world_size), (trial.rank % size, size))
         own, expected = trial.to(torch.tensor([trial.rank + 1.0])), torch.tensor(members) + 1.0
         trial.expect_equal("a subgroup's sum", part.all_reduce(own), expected.sum(0, keepdim=True))
+        if trial.group.all_reduce(len(trial.problems)):
+            return ""  # A backend with other members could hang or abort in the next collectives.
         trial.expect_equal("a subgroup's gather", part.all_gather(own), expected)
         trial.expect_equal("a subgroup's broadcast", part.broadcast(own, src=size - 1), expected[-1:])
         trial.expect_equal("a subgroup's objects", part.all_gather_object(trial.rank), list(members))

@@ -169,10 +169,10 @@ def _fill(plan: Plan, unit: Unit, values: dict[str, torch.Tensor]) -> None:
 
 
 def _allow_thawing(module: Any) -> None:
-    """Before its first pass, `fully_shard` takes the gradients' dtype from the parameters that need one at that time."""
-    if frozen := [each for each in module.parameters() if is_dtensor(each) and not each.requires_grad]:
-        for parameter in frozen:
-            parameter.requires_grad_(True)
-        module._get_fsdp_state()._lazy_init()
-        for parameter in frozen:
-            parameter.requires_grad_(False)
+    """`fully_shard` takes the gradients' dtype from the parameters that are trainable when it first starts."""
+    frozen = [each for each in module.parameters() if is_dtensor(each) and not each.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    module._get_fsdp_state()._lazy_init()
+    for parameter in frozen:
+        parameter.requires_grad_(False)
