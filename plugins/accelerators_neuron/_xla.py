@@ -6,12 +6,12 @@ import importlib
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
 from accelerators import DeviceUnavailableError, DTypePolicy, Placement, PlacementError, Ranks
-from accelerators.plugin_utils import release, require_equal_groups
+from accelerators.plugin_utils import release
 from accelerators.xla import XLADevice
 from accelerators_neuron import _precompile
 from accelerators_neuron._cores import CORE_SIZE_OPTIONS, VISIBLE, Cores
@@ -47,10 +47,6 @@ class XLANeuron(NeuronDevice, XLADevice):
     def dry_run(self) -> bool:
         # Not NEURON_PARALLEL_COMPILE, which people also set for real runs.
         return self.host.env.get(_precompile.EXTRACT) == "1"
-
-    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
-        require_equal_groups(groups, "torch_xla")
-        super().check_groups(groups, ranks)
 
     def extraction_env(self) -> Mapping[str, str]:
         _precompile.require_cache(self.host.env)

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 from accelerators import BaseDevice, DTypePolicy, Placement, PlacementError, Probe, Ranks
-from accelerators.plugin_utils import ProbeBuilder, require_equal_groups
+from accelerators.plugin_utils import ProbeBuilder
 from accelerators_tpu._hardware import Chip, Hardware, Shape, find_hardware, granted_chips
 from accelerators_tpu._software import installed_stack, require_stack
 
@@ -40,10 +40,6 @@ class TPUDevice(BaseDevice):
             require_stack(self.host, hardware.generation)
             self._check_stack(chips)
         return probe.result
-
-    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
-        require_equal_groups(groups, "a TPU")
-        super().check_groups(groups, ranks)
 
     def place(self, ranks: Ranks) -> Placement:
         from accelerators_tpu._masks import CHIPS, DEVICES

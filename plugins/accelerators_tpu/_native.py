@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from accelerators import DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
-from accelerators.plugin_utils import temporary_environ, with_rng_replay
+from accelerators.plugin_utils import require_equal_groups, temporary_environ, with_rng_replay
 from accelerators_tpu._device import POLICY, TPUDevice
 from accelerators_tpu._hardware import Chip, Hardware, Shape
 from accelerators_tpu._software import require_torch_for_native, wrong_stack
@@ -44,6 +44,9 @@ class NativeTPU(TPUDevice):
     @property
     def capabilities(self) -> frozenset[str]:
         return frozenset({"shard", "mesh", "split"})
+
+    def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
+        require_equal_groups(groups, "torch-tpu")
 
     def share(self, ranks: Ranks) -> Mapping[str, Any]:
         from accelerators_tpu import _peers

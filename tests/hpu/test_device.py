@@ -182,3 +182,14 @@ def test_gpt2_trains_in_bfloat16_with_tied_weights(job):
     assert first == second
     assert (dtype, tied) == (torch.bfloat16, True)
     assert losses[-1] < losses[0] - 0.5
+
+
+@on_ranks("gaudi2-lazy")
+@pytest.mark.parametrize("with_closure", [False, True])
+def test_step_can_clear_the_gradients(device, with_closure):
+    weight = device.to(torch.ones(1)).requires_grad_()
+    if not with_closure:
+        weight.sum().backward()
+    closure = (lambda: weight.sum().backward()) if with_closure else None
+    device.step(torch.optim.SGD([weight], lr=0.25), closure, zero_grad=True)
+    assert (weight.item(), weight.grad) == (0.75, None)

@@ -36,7 +36,7 @@ def offline_vendor(monkeypatch):
 def written_by(function, env, *args):
     with mock.patch.dict(os.environ, env, clear=True):
         function(*args)
-        return {name: value for name, value in os.environ.items() if name not in env}
+        return {name: value for name, value in os.environ.items() if env.get(name) != value}
 
 
 def written_by_us(device, ranks, agreed, env):

@@ -162,3 +162,8 @@ def test_torch_xlas_own_launcher_works(tmp_path):
         "    torch_xla.launch(main)\n"
     )
     assert run_script(script, preset=PRESET, env={"TPU_PROCESS_BOUNDS": "1,2,1"}).json() == [1, 0]
+
+
+@on_ranks(full=["tpu-v4-xla"], env={"TPU_PROCESS_ADDRESSES": "local", "CLOUD_TPU_TASK_ID": 0})
+def test_a_job_starts_under_kaggles_variables(device, group):
+    assert group.all_reduce(device.to(torch.ones(1))).item() == group.world_size
