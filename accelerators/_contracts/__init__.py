@@ -17,6 +17,8 @@ CONTRACTS = {
     "barrier": f"{_HERE}.job:barrier",
     "training": f"{_HERE}.training:training",
     "autocast": f"{_HERE}.training:autocast",
+    "attention": f"{_HERE}.layers:attention",
+    "normalisation": f"{_HERE}.layers:normalisation",
     "random state": f"{_HERE}.randomness:random_state",
     "recompute": f"{_HERE}.randomness:recompute",
     "checkpoint": f"{_HERE}.data:checkpoint",
