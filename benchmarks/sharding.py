@@ -82,7 +82,7 @@ def _our_step(device: Device) -> tuple[Callable[[], None], torch.optim.Optimizer
 def _time_steps(device: Device, group: Group) -> dict[str, float]:
     import torch
     from lightning.fabric import Fabric
-    from lightning.fabric.strategies import ModelParallelStrategy
+    from lightning.fabric.strategies.model_parallel import ModelParallelStrategy
     from torch.distributed.fsdp import fully_shard
 
     def by_hand(module: Any, mesh: Any) -> Any:
@@ -103,7 +103,7 @@ def _time_steps(device: Device, group: Group) -> dict[str, float]:
         "by hand": _step(plain, adamw, lambda: torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0), adamw.step),
         "Fabric": _step(wrapped, theirs, lambda: fabric.clip_gradients(wrapped, theirs, max_norm=1.0), theirs.step),
     }
-    return medians(steps, rounds=60)
+    return medians(steps, rounds=40)
 
 
 def _held_between_steps(device: Device, group: Group) -> dict[str, int]:
