@@ -8,13 +8,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-from accelerators._utils.messages import describe, normalize_name
+from accelerators._utils.messages import normalize_name
 from accelerators._utils.parsing import release
-from accelerators.errors import CheckpointError, DeviceUnavailableError, UnsupportedError
+from accelerators.errors import DeviceUnavailableError, UnsupportedError
 from accelerators.host import Host
-from accelerators.protocol import Device, Group, Probe, Status
+from accelerators.protocol import Device, Probe, Status
 
 __all__ = [
     "ProbeBuilder",
@@ -27,7 +27,6 @@ __all__ = [
     "temporary_environ",
     "unusable",
     "with_rng_replay",
-    "write_on_first_rank",
 ]
 
 T = TypeVar("T")
@@ -132,29 +131,6 @@ def skipped_in_dry_run(device: Device, target: object) -> bool:
         message = f"{target} was not written: this run only extracts graphs, so its numbers are garbage."
         warnings.warn(message, stacklevel=3)
     return dry_run
-
-
-def write_on_first_rank(group: Group | None, write: Callable[[], T]) -> T:
-    """Call `write` on rank 0, and return its picklable result on every rank. Without a group, just call it.
-
-    Raises:
-        CheckpointError: On the other ranks, if rank 0 failed. Rank 0 raises its own error.
-    """
-    if group is None:
-        return write()
-    result, problem = None, None
-    try:
-        if group.rank == 0:
-            result = write()
-    except BaseException as error:  # After an interrupt too, the others must not take the file for written.
-        explained = isinstance(error, CheckpointError)
-        problem = str(error) if explained else f"Rank 0 could not save the checkpoint. {describe(error)}"
-        raise
-    finally:
-        result, problem = group.broadcast_object((result, problem))
-    if problem is not None:
-        raise CheckpointError(problem)
-    return cast(T, result)
 
 
 @contextmanager

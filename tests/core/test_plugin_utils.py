@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from accelerators import CheckpointError, Host, Probe, Status, UnsupportedError
+from accelerators import Host, Probe, Status, UnsupportedError
 from accelerators.plugin_utils import (
     ProbeBuilder,
     pci_attribute,
@@ -17,9 +17,7 @@ from accelerators.plugin_utils import (
     temporary_environ,
     unusable,
     with_rng_replay,
-    write_on_first_rank,
 )
-from support.ranks import on_ranks
 
 pytestmark = pytest.mark.quick
 
@@ -101,10 +99,3 @@ def test_only_a_dry_run_skips_a_write_and_warns(recwarn):
     assert not skipped_in_dry_run(SimpleNamespace(dry_run=False), "last.pt") and not recwarn
     with pytest.warns(UserWarning, match="last.pt was not written"):
         assert skipped_in_dry_run(SimpleNamespace(dry_run=True), "last.pt")
-
-
-@on_ranks("cpu")
-def test_every_rank_learns_how_the_first_ranks_write_went(group, tmp_path):
-    assert write_on_first_rank(group, lambda: f"by rank {group.rank}") == "by rank 0"
-    with pytest.raises(CheckpointError if group.rank else FileNotFoundError, match="missing"):
-        write_on_first_rank(group, (tmp_path / "missing" / "file").touch)
