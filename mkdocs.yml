@@ -13,6 +13,7 @@ nav:
       - launchers.md
       - collectives.md
       - training.md
+      - stalls.md
       - simulator.md
       - troubleshooting.md
   - Devices:

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import sys
 
-from benchmarks import checkpoint, cold_start, hot_paths, rendezvous, start_up
-
-_ALL = {
-    module.__name__.rpartition(".")[2]: module for module in (cold_start, hot_paths, start_up, rendezvous, checkpoint)
-}
+_USUAL = (
+    "cold_start",
+    "hot_paths",
+    "start_up",
+    "rendezvous",
+    "stalls",
+    "checkpoint",
+    "checkpoints",
+    "sharding",
+    "loader",
+)
+_ON_XLA = ("xla_graphs",)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(_ALL)}")
-    names = parser.parse_args().names or list(_ALL)
-    if unknown := set(names) - set(_ALL):
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(_USUAL + _ON_XLA)}")
+    parser.add_argument("--xla", action="store_true", help="run those that need torch_xla, instead of the others")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - {*_USUAL, *_ON_XLA}:
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
+    names = [name for name in (_ON_XLA if arguments.xla else _USUAL) if name in arguments.names or not arguments.names]
     missed = 0
     for name in names:
-        for figure in _ALL[name].measure():
+        for figure in importlib.import_module(f"benchmarks.{name}").measure():
             print(figure, flush=True)
             missed += not figure.holds
     return int(missed > 0)

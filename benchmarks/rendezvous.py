@@ -21,9 +21,9 @@ def measure() -> Iterator[Figure]:
         yield Figure(f"The rendezvous, store {what}", many[index] / few[index], "x for 10 x the ranks", 12, detail)
 
 
-class _CountingStore:
-    def __init__(self, store: Any, sizes: list[int], noticed: threading.Event) -> None:
-        self._store, self._sizes, self._noticed = store, sizes, noticed
+class CountingStore:
+    def __init__(self, store: Any, sizes: list[int], first_set: threading.Event) -> None:
+        self._store, self._sizes, self._first_set = store, sizes, first_set
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def counted(*arguments: Any) -> Any:
@@ -32,10 +32,15 @@ class _CountingStore:
                 sum(len(part if isinstance(part, bytes) else str(part)) for part in (*arguments, result))
             )
             if name == "set":
-                self._noticed.set()
+                self._first_set.set()
             return result
 
         return counted
+
+
+def allow_many_connections() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
 
 
 def traffic(world_size: int) -> tuple[int, int]:
@@ -47,9 +52,9 @@ def traffic(world_size: int) -> tuple[int, int]:
     from accelerators.distributed.bootstrap import place_ranks
     from accelerators.distributed.rendezvous.rounds import Rendezvous
     from accelerators.distributed.rendezvous.store import StoreConnection
+    from accelerators.distributed.rendezvous.validation import order_ranks
 
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
+    allow_many_connections()
     patience = timedelta(minutes=5)
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=patience)
     sizes: list[int] = []
@@ -57,9 +62,9 @@ def traffic(world_size: int) -> tuple[int, int]:
     device: Any = get_device("cpu", host=Host.from_snapshot({"version": 1}))
 
     def connect() -> Any:
-        return _CountingStore(dist.TCPStore("127.0.0.1", server.port, timeout=patience), sizes, opened)
+        return CountingStore(dist.TCPStore("127.0.0.1", server.port, timeout=patience), sizes, opened)
 
-    def attend(rank: int, store: Any) -> None:
+    def take_part(rank: int, store: Any) -> None:
         if rank:
             opened.wait()  # Before that a rank polls, which depends on time and not on the size of the job.
         rendezvous = Rendezvous(
@@ -67,10 +72,10 @@ def traffic(world_size: int) -> tuple[int, int]:
         )
         place_ranks(rendezvous, device, Activation(device), Ranks(rank, world_size))
         rendezvous.round("activate")
-        rendezvous.round("start the backend")
+        rendezvous.round("start the backend", {"backend_rank": rank}, order_ranks)
         rendezvous.leave(counter="started")
 
     stores = [connect() for _ in range(world_size)]
     with ThreadPoolExecutor(world_size) as pool:
-        list(pool.map(attend, range(world_size), stores))
+        list(pool.map(take_part, range(world_size), stores))
     return len(sizes), sum(sizes)

@@ -17,6 +17,19 @@ def list_ranks(ranks: Iterable[int]) -> str:
     return ", ".join(map(str, ordered[:_MOST_RANKS_LISTED])) + (f" and {more} more" if more > 0 else "")
 
 
+def rank_ranges(ranks: Iterable[int], most: int = 8) -> str:
+    """Ranks as in "0-4, 6, 9-15"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    more = sum(last - first + 1 for first, last in runs[most:])
+    shown = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs[:most])
+    return shown + (f" and {more} more" if more else "")
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The sentences that follow "unknown name"."""
     import difflib

@@ -5,10 +5,26 @@ from __future__ import annotations
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import TypeVar
 
+from accelerators.errors import ArgumentError
+
 T = TypeVar("T")
+
+# Longer waits overflow the nanosecond clocks under torch's store.
+_LONGEST = timedelta(days=3650)
+
+_overdue: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def as_duration(name: str, value: timedelta | float) -> timedelta:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, (int, float)) or not seconds > 0:
+        raise ArgumentError(f"{name} is {value!r}, but must be a positive timedelta or number of seconds.")
+    return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
 
 
 def attempts(seconds: float) -> Iterator[None]:
@@ -31,11 +47,18 @@ def call_with_deadline(function: Callable[[], T], seconds: float) -> T:
         except Exception as error:
             outcome.put(error)
 
-    threading.Thread(target=call, name="accelerators-store", daemon=True).start()
+    thread = threading.Thread(target=call, name="accelerators-store", daemon=True)
+    thread.start()
     try:
         result = outcome.get(timeout=max(seconds, 0))
     except queue.Empty:
+        _overdue.add(thread)
         raise TimeoutError from None
     if isinstance(result, Exception):
         raise result
     return result[0]
+
+
+def overdue_calls() -> list[threading.Thread]:
+    """The threads of calls that missed their deadline, and have still not returned."""
+    return [thread for thread in _overdue if thread.is_alive()]

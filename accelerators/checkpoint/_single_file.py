@@ -7,7 +7,7 @@ import posixpath
 import warnings
 import weakref
 import zlib
-from typing import Any
+from typing import Any, cast
 
 from accelerators._runtime.state import current_device
 from accelerators._utils.messages import list_ranks
@@ -15,11 +15,13 @@ from accelerators.checkpoint import _atomic_io, _deserialize
 from accelerators.checkpoint._job import job_group
 from accelerators.checkpoint._locations import as_text, reason, remedy, resolve
 from accelerators.checkpoint._serialize import PortableState
+from accelerators.distributed.group import TorchGroup
 from accelerators.errors import CheckpointError
 from accelerators.protocol import Device, Group
 from accelerators.registry import get_device, list_devices
 
 _TAIL_BYTES = 4096
+_ALONE = "Call save_checkpoint on every rank, or on one with collective=False."
 
 _checked_folders: weakref.WeakKeyDictionary[Group, set[str]] = weakref.WeakKeyDictionary()
 
@@ -52,28 +54,11 @@ def save_checkpoint(
         )
         return
 
-    unsafe, failure, fingerprint = None, None, None
-    if group is None or group.rank == 0:
-        try:
-            unsafe = _write(state, location)
-        except Exception as error:
-            failure = error
-    problem = None if failure is None else save_problem(location, failure)
-    if group:
-        if group.rank == 0 and group.world_size > 1 and not problem and _is_first_in_folder(group, location):
-            fingerprint = _fingerprint(location)
-        problem, fingerprint = group.broadcast_object((problem, fingerprint))
-    if problem:
-        raise CheckpointError(problem) from failure
-    if group and fingerprint:
-        seen = group.all_gather_object(_fingerprint(location) == fingerprint)
-        if blind := [rank for rank, sees in enumerate(seen) if not sees]:
-            warnings.warn(
-                f"Rank 0 saved {location}, but rank {list_ranks(blind)} cannot see that file, so a resume that loads "
-                "it on each rank would leave the replicas different. Use a shared folder, or load on rank 0 and pass "
-                "the state on with group.broadcast_object.",
-                stacklevel=2,
-            )
+    if group is None:
+        unsafe = _write_or_explain(state, location)
+    else:
+        with cast(TorchGroup, group).calling("save_checkpoint", _ALONE):
+            unsafe = _save_on_first_rank(cast(TorchGroup, group), state, location)
     if unsafe:
         warnings.warn(
             f"{location} was saved, but holds {unsafe}, so it opens only with weights_only=False. "
@@ -98,6 +83,46 @@ def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool = True) 
     except (OSError, ValueError, ImportError) as error:
         advice = remedy(error) if isinstance(error, PermissionError | ConnectionError) else "Check the path"
         raise CheckpointError(f"Cannot open the checkpoint {location}: {reason(error)}. {advice}.") from error
+
+
+def _save_on_first_rank(group: TorchGroup, state: Any, location: str) -> str | None:
+    # Before anything is written, so that this also finds a rank that makes another call.
+    first = group.broadcast_object(location)
+    if location != first:
+        warnings.warn(
+            f"Rank {group.rank} passed {location}, but only rank 0's state is saved, to {first}. For a file from each "
+            "rank, pass collective=False.",
+            stacklevel=3,
+        )
+    unsafe, failure, fingerprint = None, None, None
+    with group.without_deadline():
+        if group.is_main:
+            try:
+                unsafe = _write_or_explain(state, location)
+            except CheckpointError as error:
+                failure = error
+            if group.world_size > 1 and not failure and _is_first_in_folder(group, location):
+                fingerprint = _fingerprint(location)
+    problem, fingerprint = group.broadcast_object((failure and str(failure), fingerprint))
+    if problem:
+        raise failure or CheckpointError(problem)
+    if fingerprint:
+        seen = group.all_gather_object(_fingerprint(first) == fingerprint)
+        if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+            warnings.warn(
+                f"Rank 0 saved {first}, but rank {list_ranks(blind)} cannot see that file, so a resume that loads "
+                "it on each rank would leave the replicas different. Use a shared folder, or load on rank 0 and pass "
+                "the state on with group.broadcast_object.",
+                stacklevel=3,
+            )
+    return unsafe
+
+
+def _write_or_explain(state: Any, location: str) -> str | None:
+    try:
+        return _write(state, location)
+    except Exception as error:
+        raise CheckpointError(save_problem(location, error)) from error
 
 
 def _write(state: Any, location: str) -> str | None:

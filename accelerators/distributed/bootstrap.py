@@ -14,11 +14,14 @@ from accelerators._interfaces.driver import Driver
 from accelerators._runtime.activation import Activation
 from accelerators._runtime.state import default_group_exists
 from accelerators._utils import network
+from accelerators._utils.messages import describe
+from accelerators.diagnostics._watchdog import stall_seconds
+from accelerators.distributed.distributed_job import DistributedJob
 from accelerators.distributed.group import TorchGroup
 from accelerators.distributed.job import Job
 from accelerators.distributed.rendezvous.rounds import Rendezvous
 from accelerators.distributed.rendezvous.store import connect_store, store_of_default_group
-from accelerators.distributed.rendezvous.validation import validate_arrivals, validate_placements
+from accelerators.distributed.rendezvous.validation import order_ranks, validate_arrivals, validate_placements
 from accelerators.errors import AcceleratorError, DeviceUnavailableError, RendezvousError
 from accelerators.host import _environ
 from accelerators.launchers._detect import get_job_id
@@ -35,7 +38,10 @@ def create_default_group(
     join_timeout: timedelta,
 ) -> TorchGroup:
     if not dist.is_available():
-        raise RendezvousError("This torch was built without torch.distributed. Install a build that has it.")
+        if ranks.world_size > 1:
+            raise RendezvousError("This torch was built without torch.distributed. Install a build that has it.")
+        device.activate(ranks)
+        return TorchGroup.of_job(Job(device, ranks, timeout))
     adopted, seconds = default_group_exists(), join_timeout.total_seconds()
     if adopted:
         ranks = _ranks_to_adopt(device, ranks, ranks_given)
@@ -46,6 +52,9 @@ def create_default_group(
 
     ranks, placement, agreed = place_ranks(rendezvous, device, activation, ranks)
     with rendezvous.reporting("activate"):
+        is_watched = stall_seconds(timeout) > 0 and ranks.world_size > 1
+        # Now, while the rounds to come keep the store's server from leaving.
+        watchdog_store = rendezvous.second_connection() if is_watched else None
         if deferred_error:
             raise deferred_error
         activation.start(ranks, placement, agreed)
@@ -55,7 +64,9 @@ def create_default_group(
             if not adopted:
                 _start_backend(rendezvous, device, activation, ranks, timeout)
             device.activate()
-        rendezvous.round(f"start {device.distributed_backend}")
+        order, _ = rendezvous.round(
+            f"start {device.distributed_backend}", {"backend_rank": dist.get_rank()}, order_ranks
+        )
     except BaseException:
         if not adopted and default_group_exists():
             device.stop_backend(failed=True)
@@ -64,7 +75,10 @@ def create_default_group(
     if not adopted:
         # A backend may connect only at its first collective, which can be long in coming.
         rendezvous.connection.store.set_timeout(timeout)
-    return TorchGroup.of_job(Job(device, ranks, rendezvous, timeout, adopted))
+    running = DistributedJob(device, ranks, timeout, rendezvous, adopted, order or range(ranks.world_size))
+    if watchdog_store is not None:
+        running.watch(watchdog_store)
+    return TorchGroup.of_job(running)
 
 
 def place_ranks(
@@ -116,8 +130,16 @@ def _start_backend(
             device.start_backend(
                 dist.PrefixStore(f"{rendezvous.prefix}/backend", rendezvous.connection.store), ranks, timeout
             )
-    except DeviceUnavailableError:
+    except DeviceUnavailableError as error:
         rendezvous.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
+        if ranks.world_size > 1 and (
+            isinstance(error.__cause__, dist.DistNetworkError) or "connectFullMesh" in str(error)
+        ):
+            raise RendezvousError(
+                f"The ranks reached the store, but {backend} could not connect them to each other, so the fault is in "
+                "the network. Open the ports between the hosts, or name the interface that joins them in "
+                f"GLOO_SOCKET_IFNAME. It said: {describe(error.__cause__ or error)[:400]}"
+            ) from error.__cause__
         raise
     if (size := dist.get_world_size()) != ranks.world_size:
         raise RendezvousError(

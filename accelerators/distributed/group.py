@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import operator
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
@@ -14,18 +13,19 @@ import torch
 import torch.distributed as dist
 
 from accelerators._interfaces.driver import require_capability
-from accelerators._utils.messages import describe
-from accelerators.distributed import subgroups
+from accelerators._utils.timeouts import as_duration
+from accelerators.distributed import subgroups, turns
+from accelerators.distributed.calls import Calls, debugging
 from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.all_gather import all_gather, attach_gradients
 from accelerators.distributed.collectives.all_reduce import all_reduce
 from accelerators.distributed.collectives.broadcast import broadcast
+from accelerators.distributed.collectives.channels import Channels
+from accelerators.distributed.collectives.checks import Call
 from accelerators.distributed.collectives.flat_tree import FlatTree
 from accelerators.distributed.exact.reduce import plainly_added
 from accelerators.distributed.job import Job
-from accelerators.distributed.threads import ThreadGuard
-from accelerators.distributed.transport.channels import Channels
-from accelerators.distributed.transport.communicator import BackendError, Communicator, DeviceCommunicator
+from accelerators.distributed.transport.communicator import BackendError, Communicator
 from accelerators.errors import CollectiveError, UnsupportedError
 from accelerators.protocol import Group
 
@@ -46,6 +46,7 @@ class TorchGroup(Group):
         self,
         job: Job,
         name: str,
+        members: Sequence[int],
         process_group: dist.ProcessGroup,
         connect_host: Callable[[], Communicator],
         local_rank: int,
@@ -54,16 +55,17 @@ class TorchGroup(Group):
         self.ranks, self.backend, self.device = job.ranks, job.device.distributed_backend, job.device
         self.process_group, self.local_rank = process_group, local_rank
         self._job, self._name, self._root = job, name, root or self
-        self._channels = Channels(DeviceCommunicator(job.device, process_group), connect_host)
+        self._channels = Channels(job.connect_devices(process_group), connect_host)
         self.rank, self.world_size = self._channels.device.rank, self._channels.device.size
-        self._members = tuple(dist.get_process_group_ranks(process_group))
-        self._guard = ThreadGuard(job, name, self.world_size)
+        self._members = tuple(members)
+        self._calls = Calls(job, name, self._members, self._channels)
         self._torch_device = job.device.torch_device
-        self._plain_dtypes = plainly_added(job.device.dtypes)
+        self._plain_dtypes = plainly_added(job.device.dtypes) if self._torch_device.type != "cpu" else set()
         self._host_groups: dict[str, TorchGroup] = {}
         self._mesh_groups: dict[str, dist.ProcessGroup] = {}
         self._children = 0
-        self._closed = False
+        self._next_block_closes = True
+        self._blocks_close: list[bool] = []
 
     @classmethod
     def of_job(cls, job: Job) -> TorchGroup:
@@ -72,32 +74,38 @@ class TorchGroup(Group):
                 job.await_all_ranks()
             return job.connect_hosts("job", range(job.world_size))
 
-        group = cls(job, "job", job.process_group, connect, job.ranks.local_rank or 0, None)
+        group = cls(job, "job", range(job.world_size), job.process_group, connect, job.ranks.local_rank or 0, None)
         if job.owns_gloo:
             # Every collective of a CPU job uses this channel, and only an open connection shows a rank's death at once.
-            with group._collective("init_process_group"):
+            with group._calls.collective("init_process_group"):
                 _ = group._channels.host
         return group
 
     def __repr__(self) -> str:
         return f"<Group rank {self.rank} of {self.world_size} on {self.device.name} ({self.backend})>"
 
+    def __enter__(self) -> TorchGroup:
+        self._blocks_close.append(self._next_block_closes)
+        self._next_block_closes = False
+        return self
+
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        self._close(None if isinstance(error, SystemExit) and not error.code else error)
+        if self._blocks_close.pop() if self._blocks_close else True:
+            self._close(None if isinstance(error, SystemExit) and not error.code else error)
 
     def all_reduce(self, data: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
-        if op == "sum" and isinstance(data, torch.Tensor) and self._adds_plainly(data) and not _debugging():
-            return cast(T, self._plain_sum(data))
+        if op == "sum" and isinstance(data, torch.Tensor) and self._adds_plainly(data) and not debugging():
+            return cast(T, self._calls.plain_sum(data))
         name = op.strip().lower() if isinstance(op, str) else op
         if name not in _OPS:
             raise CollectiveError(f"all_reduce has no op {op!r}. Use one of {', '.join(map(repr, _OPS))}.")
         tree = FlatTree(data)
-        with self._collective("all_reduce", f"op={name!r}", tree):
+        with self._calls.collective("all_reduce", f"op={name!r}", tree):
             return cast(T, all_reduce(self._channels, self.device, tree, name))
 
     def all_gather(self, data: T, *, uneven: bool = False, grad: bool = False) -> T:
         tree = FlatTree(data, rows_may_differ=uneven)
-        with self._collective("all_gather", f"uneven={uneven}", tree):
+        with self._calls.collective("all_gather", f"uneven={bool(uneven)}", tree):
             results, shapes = all_gather(self._channels, self.device, tree, uneven)
         if grad:
             results |= attach_gradients(tree, results, shapes, self.rank, self.all_reduce)
@@ -105,36 +113,28 @@ class TorchGroup(Group):
 
     def broadcast(self, data: T, src: int = 0) -> T:
         src, tree = self._checked_source(src), FlatTree(data)
-        with self._collective("broadcast", f"src={src}", tree):
+        with self._calls.collective("broadcast", f"src={src}", tree):
             return cast(T, broadcast(self._channels, self._torch_device, tree, src))
 
     def broadcast_object(self, obj: T, src: int = 0) -> T:
         src = self._checked_source(src)
-        with self._collective("broadcast_object", f"src={src}"):
+        with self._calls.collective("broadcast_object", f"src={src}"):
             return cast(T, objects.broadcast(self._channels.host, obj, src, self._torch_device))
 
     def all_gather_object(self, obj: T) -> list[T]:
-        with self._collective("all_gather_object"):
+        with self._calls.collective("all_gather_object"):
             return objects.gather(self._channels.host, obj, self._torch_device)
 
     def barrier(self) -> None:
-        with self._collective("barrier"):
+        with self._calls.collective("barrier"):
             objects.barrier(self._channels.host)
 
-    @contextmanager
-    def main_first(self, *, local: bool = False) -> Iterator[None]:
+    def main_first(
+        self, *, local: bool = False, timeout: timedelta | float | None = None
+    ) -> AbstractContextManager[None]:
+        seconds = (self._job.timeout if timeout is None else as_duration("timeout", timeout)).total_seconds()
         goes_first = (self.local_rank if local else self.rank) == 0
-        if not goes_first:
-            self._await_block()
-        try:
-            yield
-        except BaseException as error:
-            if self._job.failure is None and self.is_open():
-                self._first_failure(describe(error))
-            raise
-        if goes_first:
-            self._await_block()
-        self._await_block()
+        return turns.main_first(self._calls, Call("main_first", f"local={bool(local)}"), goes_first, seconds)
 
     def split(self, color: int) -> TorchGroup:
         everyone = self._exchange_requests("split", (subgroups.as_color(color), self.ranks.node_rank))
@@ -142,18 +142,22 @@ class TorchGroup(Group):
         self._check_wiring([siblings])
         members = next(each for each in siblings if self._job.rank in each)
         name = f"{self._root._child_name()}/{members[0]}"
-        with self._root._collective("split"):
+        with self._root._calls.collective("split"):
             host = self._job.connect_hosts(name, members)
             process_group = self._job.new_group(siblings)
         neighbours = [rank for rank in members if everyone[rank][1][1] == self.ranks.node_rank]
-        return TorchGroup(self._job, name, process_group, lambda: host, neighbours.index(self._job.rank), self._root)
+        return TorchGroup(
+            self._job, name, members, process_group, lambda: host, neighbours.index(self._job.rank), self._root
+        )
 
     def mesh(self, **sizes: int) -> DeviceMesh:
+        if self.process_group is None:
+            raise UnsupportedError("This torch was built without torch.distributed, so it has no DeviceMesh.")
         from torch.distributed.device_mesh import DeviceMesh
 
         shape, axes = subgroups.mesh_axes(self._exchange_requests("mesh", sizes))
         self._check_wiring(axes)
-        with self._root._collective("mesh"), torch.device("cpu"):
+        with self._root._calls.collective("mesh"), torch.device("cpu"):
             # Each process group costs device memory, so meshes share theirs.
             known = self._root._mesh_groups
             for siblings in axes:
@@ -166,7 +170,8 @@ class TorchGroup(Group):
         from accelerators.distributed.stop import stop_signal
 
         listener = stop_signal(self._new_host_channel("stop_signal")[1], signals)
-        self.on_close(listener.close)
+        # Last, so that a second signal does not end the process while it waits for a save.
+        self._job.on_close(listener.close, last=True)
 
         def stop() -> bool:
             try:
@@ -182,7 +187,17 @@ class TorchGroup(Group):
     # For the rest of the library.
 
     def is_open(self) -> bool:
-        return not self._closed and self._job.is_open()
+        return not self._calls.closed and self._job.is_open()
+
+    def lend(self) -> None:
+        """Note that a later `init_process_group()` has returned this group, so that its `with` block leaves it open."""
+        self._next_block_closes = False
+
+    def calling(self, name: str, advice: str = "") -> AbstractContextManager[None]:
+        return self._calls.calling(name, advice)
+
+    def without_deadline(self) -> AbstractContextManager[None]:
+        return turns.without_deadline(self._calls)
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Call this just before the job closes, while every group still works."""
@@ -195,14 +210,16 @@ class TorchGroup(Group):
         """
         if purpose not in self._host_groups:
             name, host = self._new_host_channel(purpose, timeout)
-            group = TorchGroup(self._job, name, self.process_group, lambda: host, self.local_rank, self._root)
-            group._guard.take_turns()
+            group = TorchGroup(
+                self._job, name, self._members, self.process_group, lambda: host, self.local_rank, self._root
+            )
+            group._calls.move_to_background()
             self._host_groups[purpose] = group
         return self._host_groups[purpose]
 
     def _new_host_channel(self, purpose: str, timeout: timedelta | None = None) -> tuple[str, Communicator]:
         name = f"{self._child_name()}/{purpose}"
-        with self._collective(purpose):
+        with self._calls.collective(purpose):
             # Connecting waits on the store, which would not notice that a rank has failed.
             objects.barrier(self._channels.host)
             return name, self._job.connect_hosts(name, self._members, timeout)
@@ -213,11 +230,12 @@ class TorchGroup(Group):
 
     def _exchange_requests(self, capability: str, request: T) -> list[tuple[subgroups.Members, T]]:
         """Every rank's group and request. torch makes a process group only with all ranks of the job."""
-        self._job.require_usable(capability, self._closed)
+        self._job.require_usable(capability, self._calls.closed)
         if self._job.world_size > 1:
             require_capability(self._job.device, capability)
         # A group is named by its first rank, so that the traffic does not grow with its size.
-        everyone = self._root.all_gather_object((self._members[0], request))
+        with self._root.calling(capability):
+            everyone = self._root.all_gather_object((self._members[0], request))
         parents = subgroups.split_ranks([((), first) for first, _ in everyone])
         members = {parent[0]: tuple(parent) for parent in parents}
         return [(members[first], each) for first, each in everyone]
@@ -231,63 +249,21 @@ class TorchGroup(Group):
                     self._job.device.check_groups(siblings, self.ranks)
         except UnsupportedError as error:
             refusal = str(error)
-        if refused := self._root._first_failure(refusal):
+        if refused := self._root._calls.first_failure(Call("check_groups"), refusal):
             raise UnsupportedError(refused[1])
 
     def _adds_plainly(self, tensor: torch.Tensor) -> bool:
         dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested
         return dense and tensor.dtype in self._plain_dtypes and tensor.device == self._torch_device
 
-    def _plain_sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The commonest collective, without the packing that it does not need."""
-        self._job.require_usable("all_reduce", self._closed)
-        flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
-        with self._guard:
-            try:
-                (self._channels.host if flat.is_cpu else self._channels.device).reduce(flat, "sum")
-            except BackendError as error:
-                raise self._job.fail("all_reduce", self._members, error) from error.__cause__
-        return flat if tensor.dim() == 1 else flat.view(tensor.shape)
-
-    def _await_block(self) -> None:
-        if failed := self._first_failure(None):
-            raise CollectiveError(f"Rank {failed[0]} failed inside main_first(): {failed[1]}")
-
-    def _first_failure(self, failure: str | None) -> tuple[int, str] | None:
-        with self._collective("Waiting for the other ranks"):
-            return objects.first_failure(self._channels.host, failure)
-
     def _checked_source(self, src: Any) -> int:
         if not hasattr(src, "__index__") or not 0 <= src < self.world_size:
             raise CollectiveError(f"The source rank src={src!r} is not in this group. Use 0 to {self.world_size - 1}.")
         return operator.index(src)
 
-    @contextmanager
-    def _collective(self, name: str, options: str = "", tree: FlatTree | None = None) -> Iterator[None]:
-        self._job.require_usable(name, self._closed)
-        with self._guard, ExitStack() as stack:
-            if torch.is_inference_mode_enabled():
-                # In torch 2.5, gloo's threads cannot write to a buffer that was made in this mode.
-                stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.no_grad())
-            for kind in {"cpu", self._torch_device.type}:
-                # Autocast would change, or refuse, the dtypes that packing joins.
-                if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-            try:
-                if _debugging():
-                    (tree or FlatTree(None)).compare(self._channels.host, f"{name}({options})")
-                yield
-            except BackendError as error:
-                raise self._job.fail(name, self._members, error) from error.__cause__
-
     def _close(self, error: BaseException | None) -> None:
         if self._root is self:
             self._job.close(error)
-        elif not self._closed:
+        elif not self._calls.closed:
             self._channels.release()
-        self._closed = True
-
-
-def _debugging() -> bool:
-    return os.environ.get("ACCELERATORS_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")
+        self._calls.closed = True

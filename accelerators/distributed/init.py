@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import threading
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from accelerators._runtime import state
-from accelerators.errors import AcceleratorError, ArgumentError, RendezvousError
+from accelerators._utils.timeouts import as_duration
+from accelerators.errors import AcceleratorError, RendezvousError
 from accelerators.launchers._detect import get_ranks
 from accelerators.protocol import Ranks
 
 if TYPE_CHECKING:
     from accelerators._interfaces.driver import Driver
     from accelerators._runtime.activation import Activation
+    from accelerators.distributed.group import TorchGroup
     from accelerators.protocol import Group
-
-# Longer waits overflow the nanosecond clocks under torch's store.
-_LONGEST = timedelta(days=3650)
 
 _lock = threading.RLock()
 
@@ -29,12 +28,13 @@ def init_process_group(
     timeout: timedelta | float,
     join_timeout: timedelta | float,
 ) -> Group:
-    limits = _duration("timeout", timeout), _duration("join_timeout", join_timeout)
+    limits = as_duration("timeout", timeout), as_duration("join_timeout", join_timeout)
     activation.refuse_replay()
     with _lock:
         if group := state.live_group():
             _check_same(group, device, given)
             device.activate()
+            cast("TorchGroup", group).lend()
             return group
         ranks = given or get_ranks(host=device.host)
         deferred_error = _import_torch(activation, ranks)
@@ -43,13 +43,6 @@ def init_process_group(
         created = create_default_group(device, activation, ranks, given is not None, deferred_error, *limits)
         state.set_group(created, created.is_open)
         return created
-
-
-def _duration(name: str, value: timedelta | float) -> timedelta:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if not isinstance(seconds, (int, float)) or not seconds > 0:
-        raise ArgumentError(f"{name} is {value!r}, but must be a positive timedelta or number of seconds.")
-    return timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
 
 
 def _check_same(group: Group, device: Driver, given: Ranks | None) -> None:

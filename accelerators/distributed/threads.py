@@ -27,7 +27,7 @@ class ThreadGuard:
 
     def __init__(self, job: Job, name: str, size: int) -> None:
         self._job, self._name, self._size = job, name, size
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._thread = threading.current_thread()
         self._calls = 0
         self._unconfirmed: str | None = None
@@ -38,7 +38,7 @@ class ThreadGuard:
 
     def __enter__(self) -> None:
         # A lone rank has no other rank to disagree with, so its threads just take turns.
-        if not self._lock.acquire(blocking=self._size == 1):
+        if not self.lock.acquire(blocking=self._size == 1):
             raise self._refuse(
                 f"{threading.current_thread().name!r} called a collective while another thread was in one"
             )
@@ -48,12 +48,12 @@ class ThreadGuard:
                 self._thread = threading.current_thread()
                 self._compare_threads(str(self._calls))
         except BaseException:
-            self._lock.release()
+            self.lock.release()
             raise
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         key, self._unconfirmed = self._unconfirmed, None
-        self._lock.release()
+        self.lock.release()
         # After a collective between hosts, every rank that changed its thread for it has said so.
         if key and kind is None and len(self._names(key)) < self._size:
             warnings.warn(

@@ -249,7 +249,8 @@ class Group(ABC):
 
     `data` is a tensor, a Python number or nested containers of them. A result has its structure, types, dtypes and
     devices, is detached, and is the same on every backend. Inputs are never changed. Every rank of the group makes
-    the same calls in the same order, from one thread at a time. Leaving a `with` block closes the group.
+    the same calls in the same order, from one thread at a time. Leaving a `with` block closes the group, if the
+    block's own call formed it.
     """
 
     rank: int
@@ -320,11 +321,17 @@ class Group(ABC):
         """Wait until every rank has called this. It waits for hosts; `Device.synchronize()` waits for the device."""
 
     @abstractmethod
-    def main_first(self, *, local: bool = False) -> AbstractContextManager[None]:
-        """Run the block on rank 0, or with `local` on each host's first rank, and only then on the others.
+    def main_first(
+        self, *, local: bool = False, timeout: timedelta | float | None = None
+    ) -> AbstractContextManager[None]:
+        """Run the block on rank 0, and only then on the others.
+
+        Args:
+            local: Let each host's first rank go first.
+            timeout: How long a rank may stay in the block, in place of the group's `timeout`. Numbers are seconds.
 
         Raises:
-            CollectiveError: The block raised on another rank.
+            CollectiveError: The block raised on another rank, or took too long there.
         """
 
     @abstractmethod

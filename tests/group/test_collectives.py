@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from accelerators import ArgumentError, CollectiveError, DTypeError, get_device
-from accelerators.distributed.transport.communicator import Communicator
+from accelerators.distributed.collectives.checks import CheckedCommunicator
 from support.ranks import PRESETS, on_ranks, results_of_ranks
 
 Pair = namedtuple("Pair", "left right")
@@ -25,7 +25,7 @@ class Metrics:
 
 
 def spy_on_reductions():
-    return mock.patch.object(Communicator, "reduce", autospec=True, side_effect=Communicator.reduce)
+    return mock.patch.object(CheckedCommunicator, "reduce", autospec=True, side_effect=CheckedCommunicator.reduce)
 
 
 @on_ranks(quick="cpu")
@@ -65,7 +65,9 @@ def test_debugging_names_the_difference(group, monkeypatch):
     monkeypatch.setenv("ACCELERATORS_DEBUG", "1")
     with pytest.raises(CollectiveError, match=r"float32 of shape \[1\] on cpu on rank 0 but float32 of shape \[2\]"):
         group.all_reduce(torch.ones(group.rank + 1))
-    with pytest.raises(CollectiveError, match=r"barrier\(\) on rank 0 but all_reduce\(op='sum'\) on rank 1"):
+    with pytest.raises(
+        CollectiveError, match=r"rank 0 called barrier\(\) at .*\n.*rank 1 called all_reduce\(op='sum'\)"
+    ):
         group.all_reduce(1) if group.rank else group.barrier()
 
 

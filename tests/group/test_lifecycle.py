@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from accelerators import ArgumentError, Ranks, RendezvousError, get_device
+from accelerators import ArgumentError, Ranks, RendezvousError, get_device, save_checkpoint
 from support.forks import Fork, fork_ranks, forked, results_of_ranks, wait_forks
 from support.processes import (
     CLI,
@@ -39,6 +39,41 @@ def alone():
 
 def test_without_a_launcher_there_is_a_world_of_one():
     assert forked(alone) == (Ranks(), [3], False)
+
+
+def use_inside_a_framework():
+    with get_device().init_process_group() as group:
+        with get_device().init_process_group() as frameworks, frameworks:
+            pass
+        assert group.all_reduce(1) == 2
+    return dist.is_initialized()
+
+
+def test_only_the_block_that_formed_the_group_closes_it():
+    assert results_of_ranks(use_inside_a_framework, 2) == [False, False]
+
+
+def train_alone_without(what, folder):
+    if what == "HashStore":  # As on Windows.
+        del dist.HashStore
+    else:  # As a build with USE_DISTRIBUTED=0 leaves it.
+        for name in [name for name in vars(dist) if name[:2] != "__" and name not in ("is_available", "ProcessGroup")]:
+            delattr(dist, name)
+        dist.is_available = lambda: False
+    device = get_device()
+    with device.init_process_group() as group, group.main_first():
+        model = device.data_parallel(torch.nn.Linear(1, 1))
+        for batch in device.loader(torch.utils.data.DataLoader(torch.ones(2, 1))):
+            model(batch).backward()
+        save_checkpoint(device.full_state_dict(model), folder / "last.pt")
+        assert not group.stop_signal()()
+        return group.split(0).all_gather_object("text"), group.all_reduce(model.module.bias.grad).item()
+
+
+@pytest.mark.parametrize("what", ["HashStore", "torch.distributed"])
+def test_a_world_of_one_needs_little_of_torch(what, tmp_path):
+    assert forked(train_alone_without, what, tmp_path) == (["text"], 2)
+    assert (tmp_path / "last.pt").exists()
 
 
 def start_three_times():
@@ -198,6 +233,35 @@ with get_device().init_process_group(timeout=120, join_timeout=120) as group:
     nodes = [Process([*enter, *CLI, *options, "--node-rank", node, script]) for node, enter in enumerate(two_nodes)]
     for node in wait_all(nodes):
         assert node.json() == [[["node0", 0, 0], ["node1", 1, 0]], 2**41 + 1]
+
+
+def test_a_cut_link_is_reported_on_both_sides(two_nodes, tmp_path):
+    (script := tmp_path / "cut.py").write_text("""
+import subprocess, torch
+from accelerators import get_device
+
+device = get_device()
+with device.init_process_group(timeout=10, join_timeout=300) as group:
+    model = device.data_parallel(torch.nn.Linear(8, 1))
+    for step in range(3):
+        if (step, group.rank) == (2, 1):
+            subprocess.run(["ip", "route", "add", "blackhole", "10.77.0.1/32"], check=True)
+        model(torch.ones(8)).backward()
+""")
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500, "ACCELERATORS_STALL_SECONDS": 2}
+    near, far = wait_all(
+        [Process([*enter, sys.executable, script], env | {"RANK": r}) for r, enter in enumerate(two_nodes)]
+    )
+    assert near.returncode == far.returncode == 1
+    assert "No answer from rank 1:" in near.stderr and "missing ranks: 1." in near.stderr
+    assert "rank 0, which serves the store, does not answer" in far.stderr and "cut.py:11 in <module>" in far.stderr
+    assert "Rank 0 has exited, is stopped or cannot be reached" in far.stderr
+
+
+def test_stall_reports_grow_linearly():
+    script = "import json; from benchmarks.stalls import traffic; print(json.dumps([traffic(16)[0], traffic(160)[0]]))"
+    few, many = run_python(script, cwd=REPOSITORY).json()
+    assert len(few) == 4 and all(3 < many[work] / few[work] <= 12 for work in few), (few, many)
 
 
 def test_the_rendezvous_grows_linearly():

@@ -10,12 +10,12 @@ import torch
 
 from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.byte_buffer import BufferLayout, Shapes
+from accelerators.distributed.collectives.channels import Channels
 from accelerators.distributed.collectives.flat_tree import FlatTree, by_dtype, flatten
 from accelerators.distributed.collectives.routing import Routes
 from accelerators.distributed.exact import copy
-from accelerators.distributed.transport.channels import Channels
 from accelerators.distributed.transport.communicator import Communicator
-from accelerators.errors import CollectiveError, DTypeError
+from accelerators.errors import DTypeError
 from accelerators.protocol import Device
 
 
@@ -23,7 +23,7 @@ def all_gather(channels: Channels, device: Device, tree: FlatTree, uneven: bool)
     """The results by path, and every rank's shapes."""
     communicator = channels.device
     own: Shapes = {path: tuple(tensor.shape) or (1,) for path, tensor in tree.tensors.items()}
-    shapes = _exchange_shapes(channels.host, tree, own) if uneven else [own] * communicator.size
+    shapes = objects.gather(channels.host, own) if uneven else [own] * communicator.size
     # Padding on the device would give each rank a graph of its own, which a compiled collective does not survive.
     stays = not (uneven and device.static_shapes)
     routes = Routes(
@@ -38,24 +38,12 @@ def all_gather(channels: Channels, device: Device, tree: FlatTree, uneven: bool)
     return results | routes.restore_devices(results), shapes
 
 
-def _exchange_shapes(communicator: Communicator, tree: FlatTree, own: Shapes) -> list[Shapes]:
-    fingerprints, shapes = zip(*objects.gather(communicator, (tree.fingerprint(), own)), strict=True)
-    if len(set(fingerprints)) > 1:
-        tree.compare(communicator, "all_gather")
-    return list(shapes)
-
-
 def _on_host(
     communicator: Communicator, tree: FlatTree, tensors: dict[str, torch.Tensor], shapes: list[Shapes]
 ) -> dict[str, Any]:
     layouts = [BufferLayout(tree, tensors, each) for each in shapes]
     rows = communicator.gather(layouts[communicator.rank].pack(max(layout.size for layout in layouts)))
     received = list(zip(layouts, rows, strict=True))
-    if len({layout.fingerprint(row) for layout, row in received}) > 1:
-        try:
-            tree.compare(communicator, "all_gather")
-        except CollectiveError as error:
-            raise CollectiveError(f"{error} If only the first dimension differs, pass uneven=True.") from None
     numbers = [layout.numbers(row) for layout, row in received]
     results = {path: _as_tensor(path, [each[path] for each in numbers]) for path in tree.numbers}
     return results | {path: torch.cat([layout.tensor(row, path) for layout, row in received]) for path in tensors}

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
 import torch
 
 from accelerators._utils.tensors import dtype_name, dtype_named, out_of_range
 from accelerators.distributed.collectives import scalars
+from accelerators.distributed.collectives.channels import Channels
 from accelerators.distributed.collectives.flat_tree import FlatTree, by_dtype, flatten, unflatten
 from accelerators.distributed.collectives.routing import Routes
 from accelerators.distributed.exact import reduce as exact
-from accelerators.distributed.transport.channels import Channels
 from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError, DTypeError
 from accelerators.protocol import Device
-
-_FINGERPRINT_DTYPES = (torch.float32, torch.int64, torch.float64, torch.int32)
-# gloo aborts the process when buffers differ in length. Padding lets the fingerprint report small differences.
-_PADDED_TO = 256
 
 
 def all_reduce(channels: Channels, device: Device, tree: FlatTree, op: str) -> Any:
@@ -40,39 +35,14 @@ def all_reduce(channels: Channels, device: Device, tree: FlatTree, op: str) -> A
 
 
 def _on_host(communicator: Communicator, tree: FlatTree, tensors: dict[str, torch.Tensor], op: str) -> dict[str, Any]:
-    buckets = by_dtype(tensors)
     results: dict[str, Any] = {}
     if tree.numbers:
         values = list(tree.numbers.values())
-        reduced = _reduce_with_fingerprint(
-            communicator, tree, scalars.encode(values, op, communicator.size), scalars.backend_op(op), raw=True
-        )
+        reduced = communicator.reduce(scalars.encode(values, op, communicator.size), scalars.backend_op(op))
         results |= zip(tree.numbers, scalars.decode(communicator, values, reduced, op), strict=True)
-    elif tree.is_container:
-        holder = next((dtype for dtype in _FINGERPRINT_DTYPES if dtype in buckets), None)
-        bucket = buckets.pop(holder) if holder else {"": torch.zeros(0, device="cpu")}
-        results |= unflatten(_reduce_with_fingerprint(communicator, tree, flatten(bucket.values()), op), bucket)
-    for bucket in buckets.values():
+    for bucket in by_dtype(tensors).values():
         results |= unflatten(exact.reduce(communicator, flatten(bucket.values()), op), bucket)
     return results
-
-
-def _reduce_with_fingerprint(
-    communicator: Communicator, tree: FlatTree, flat: torch.Tensor, op: str, *, raw: bool = False
-) -> torch.Tensor:
-    digits = _fingerprint_digits(tree.fingerprint(), flat.dtype)
-    tagged = torch.cat([digits, flat, flat.new_zeros(-(len(digits) + len(flat)) % _PADDED_TO)])
-    reduced = communicator.reduce(tagged, op) if raw else exact.reduce(communicator, tagged, op)
-    if reduced[: len(digits)].tolist() != (digits * communicator.size if op == "sum" else digits).tolist():
-        tree.compare(communicator, "all_reduce")
-        raise CollectiveError("The ranks disagree on all_reduce's op. All must pass the same.")
-    return reduced[len(digits) : len(digits) + len(flat)]
-
-
-@lru_cache(maxsize=64)
-def _fingerprint_digits(fingerprint: bytes, dtype: torch.dtype) -> torch.Tensor:
-    """Each byte and its complement. Their minimum or maximum over the ranks is unchanged only if all ranks agree."""
-    return torch.tensor([*fingerprint, *(255 - byte for byte in fingerprint)], dtype=dtype, device="cpu")
 
 
 def _checked_sums(device: Device, tree: FlatTree, results: dict[str, Any]) -> dict[str, torch.Tensor]:

@@ -9,12 +9,11 @@ import torch
 
 from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.byte_buffer import BufferLayout
+from accelerators.distributed.collectives.channels import Channels
 from accelerators.distributed.collectives.flat_tree import FlatTree, by_dtype, flatten, unflatten
 from accelerators.distributed.collectives.routing import Routes
 from accelerators.distributed.exact import copy
-from accelerators.distributed.transport.channels import Channels
 from accelerators.distributed.transport.communicator import Communicator
-from accelerators.errors import CollectiveError
 
 
 def broadcast(channels: Channels, device: torch.device, tree: FlatTree, src: int) -> Any:
@@ -29,13 +28,6 @@ def broadcast(channels: Channels, device: torch.device, tree: FlatTree, src: int
 def _on_host(communicator: Communicator, tree: FlatTree, tensors: dict[str, torch.Tensor], src: int) -> dict[str, Any]:
     layout = BufferLayout(tree, tensors, {path: tensor.shape for path, tensor in tensors.items()})
     buffer = communicator.broadcast(layout.pack(layout.size), src)
-    # The source receives nothing, so it must be told of a mismatch, or it would go on alone.
-    if tree.is_container and objects.first_failure(
-        communicator, None if layout.fingerprint(buffer) == tree.fingerprint() else "differs"
-    ):
-        tree.compare(communicator, "broadcast")
-    if layout.fingerprint(buffer) != tree.fingerprint():
-        raise CollectiveError(f"Rank {src} broadcast another shape or dtype than this rank passed. Pass the same.")
     numbers = layout.numbers(buffer)
     if None in numbers.values():
         numbers = objects.broadcast(communicator, tree.numbers, src)

@@ -8,47 +8,43 @@ from collections.abc import Sequence
 
 import torch
 
-from accelerators.distributed.collectives.flat_tree import FINGERPRINT_BYTES, FlatTree
+from accelerators.distributed.collectives.flat_tree import FlatTree
 from accelerators.distributed.collectives.scalars import Number
 
 Shapes = dict[str, Sequence[int]]
 
 _ALIGNMENT = 16
-# gloo aborts the process when buffers differ in length. Padding lets the fingerprint report small differences.
-_PADDED_TO = 1024
 _NUMBER_BYTES = 9
 _CODES = {bool: "?", int: "q", float: "d"}
 
 
 class BufferLayout:
-    """The layout of one rank's buffer: the tree's fingerprint, its numbers, then its host tensors."""
+    """The layout of one rank's buffer: the tree's numbers, then its host tensors."""
 
     def __init__(self, tree: FlatTree, tensors: dict[str, torch.Tensor], shapes: Shapes) -> None:
-        self._parcel, self._tensors, self._shapes = tree, tensors, shapes
-        self._header_size = end = FINGERPRINT_BYTES + _NUMBER_BYTES * len(tree.numbers)
+        self._tree, self._tensors, self._shapes = tree, tensors, shapes
+        self._header_size = end = _NUMBER_BYTES * len(tree.numbers)
         self._spans = {}
         for path, tensor in tensors.items():
             start = end + -end % _ALIGNMENT
             end = start + math.prod(shapes[path]) * tensor.element_size()
             self._spans[path] = slice(start, end)
-        self.size = end + -end % _PADDED_TO
+        self.size = end + -end % _ALIGNMENT
 
     def pack(self, size: int) -> torch.Tensor:
-        header = self._parcel.fingerprint() + b"".join(map(_pack_number, self._parcel.numbers.values()))
+        header = b"".join(map(_pack_number, self._tree.numbers.values()))
         buffer = torch.zeros(size, dtype=torch.uint8, device="cpu")
-        buffer[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
+        if header:
+            buffer[: len(header)] = torch.frombuffer(bytearray(header), dtype=torch.uint8)
         for path, tensor in self._tensors.items():
             self.tensor(buffer, path).copy_(tensor)
         return buffer
 
-    def fingerprint(self, buffer: torch.Tensor) -> bytes:
-        return bytes(buffer[:FINGERPRINT_BYTES].tolist())
-
     def numbers(self, buffer: torch.Tensor) -> dict[str, Number | None]:
         """None stands for an int beyond 64 bits."""
-        content = bytes(buffer[FINGERPRINT_BYTES : self._header_size].tolist())
+        content = bytes(buffer[: self._header_size].tolist())
         starts = range(0, len(content), _NUMBER_BYTES)
-        return {path: _unpack_number(content, start) for path, start in zip(self._parcel.numbers, starts, strict=True)}
+        return {path: _unpack_number(content, start) for path, start in zip(self._tree.numbers, starts, strict=True)}
 
     def tensor(self, buffer: torch.Tensor, path: str) -> torch.Tensor:
         """A view into the buffer."""

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import numbers
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -14,12 +12,8 @@ import torch
 from accelerators._ops.dtensors import is_dtensor
 from accelerators._utils.tensors import dtype_name
 from accelerators._utils.tree import Path, map_leaves, show
-from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.scalars import Number
-from accelerators.distributed.transport.communicator import Communicator
 from accelerators.errors import CollectiveError
-
-FINGERPRINT_BYTES = 8
 
 
 class FlatTree:
@@ -39,33 +33,25 @@ class FlatTree:
                 self.tensors[path] = leaf.full_tensor() if is_dtensor(leaf) else leaf
             elif leaf is not None:
                 self.numbers[path] = leaf
-        self.is_container = "data" not in self._leaves
 
     def rebuild(self, results: dict[str, Any]) -> Any:
         in_order = map(results.get, self._leaves)
         return map_leaves(lambda leaf, path: next(in_order), self._data, "data", torch.Tensor)
 
-    def fingerprint(self) -> bytes:
-        """A digest of the keys, shapes and dtypes, sent with host data so that a mismatch is noticed."""
+    def outline(self) -> tuple[object, ...]:
+        """What must be the same on every rank, in a form that is quick to make and to hash."""
         tensors = self.tensors.values()
         shapes = [tensor.shape[1:] if self._rows_may_differ else tensor.shape for tensor in tensors]
-        return _digest((*self.tensors, *(tensor.dtype for tensor in tensors), *shapes, *self.numbers))
+        kinds = [tensor.dtype for tensor in tensors]
+        return (*self.tensors, *kinds, *shapes, *[tensor.is_cpu for tensor in tensors], *self.numbers)
 
-    def compare(self, communicator: Communicator, call: str) -> None:
-        """Raise on every rank, naming the difference, unless all make this call with the same kind of data."""
-        outline = {"the call": call} | dict.fromkeys(self.numbers, "a number")
+    def describe(self) -> dict[str, str]:
+        """The same in words, by path."""
+        words = dict.fromkeys(self.numbers, "a number")
         for path, tensor in self.tensors.items():
             shape = ["any", *tensor.shape[1:]] if self._rows_may_differ else list(tensor.shape)
-            outline[path] = f"{dtype_name(tensor.dtype)} of shape {shape} on {tensor.device.type}"
-        first, *others = objects.gather(communicator, outline)
-        for rank, other in enumerate(others, 1):
-            differences = [
-                f"{path} is {first.get(path, 'missing')} on rank 0 but {other.get(path, 'missing')} on rank {rank}"
-                for path in first | other
-                if first.get(path) != other.get(path)
-            ]
-            if differences:
-                raise CollectiveError(f"The ranks disagree: {'; '.join(differences[:8])}. All must pass the same.")
+            words[path] = f"{dtype_name(tensor.dtype)} of shape {shape} on {tensor.device.type}"
+        return words
 
     def _add(self, leaf: Any, path: Path) -> None:
         name = show(path)
@@ -86,11 +72,6 @@ class FlatTree:
         if name in self._leaves:
             raise CollectiveError(f"Two keys are both written {name}, so the ranks cannot match them. Use strings.")
         self._leaves[name] = leaf
-
-
-@lru_cache(maxsize=64)  # A loop reduces the same container at every step.
-def _digest(outline: tuple[object, ...]) -> bytes:
-    return hashlib.blake2b(repr(outline).encode(), digest_size=FINGERPRINT_BYTES).digest()
 
 
 def by_dtype(tensors: dict[str, torch.Tensor]) -> dict[torch.dtype, dict[str, torch.Tensor]]:

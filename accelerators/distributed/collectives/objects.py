@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import io
 import pickle
+from functools import partial
 from typing import Any
 
 import torch
 
 from accelerators._ops.dtensors import is_dtensor
 from accelerators._utils.messages import describe
-from accelerators.distributed.transport.communicator import Communicator
+from accelerators.distributed.collectives.streams import CHUNK_BYTES, Incoming, Outgoing
+from accelerators.distributed.transport.communicator import BackendError, Communicator
 from accelerators.errors import CollectiveError
 
 
@@ -26,8 +28,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: bytes, device: torch.device | None) -> None:
-        super().__init__(io.BytesIO(content))
+    def __init__(self, file: io.BufferedIOBase, device: torch.device | None) -> None:
+        super().__init__(file)
         self._device = device
         self._tensors: dict[int, torch.Tensor] = {}
 
@@ -42,18 +44,22 @@ class _Unpickler(pickle.Unpickler):
 
 
 def gather(communicator: Communicator, obj: Any, device: torch.device | None = None) -> list[Any]:
-    payload = _dump(obj)
-    sizes = communicator.gather(torch.tensor([len(payload)], device="cpu")).flatten().tolist()
-    rows = communicator.gather(torch.cat([payload, payload.new_zeros(max(sizes) - len(payload))]))
-    return [_load(row[:size], rank, device) for rank, (row, size) in enumerate(zip(rows, sizes, strict=True))]
+    outgoing = _dump(obj)
+    sizes = communicator.gather(torch.tensor([outgoing.size], device="cpu")).flatten().tolist()
+    if max(sizes) * len(sizes) <= CHUNK_BYTES:
+        rows = communicator.gather(outgoing.take(max(sizes)))
+        streams = [Incoming(size, partial(_first_bytes, row)) for row, size in zip(rows, sizes, strict=True)]
+    else:
+        # One rank after the other, so that the pickles are never all in memory beside the objects.
+        streams = [Incoming(size, partial(_pass_on, communicator, outgoing, src)) for src, size in enumerate(sizes)]
+    loaded = [_load(stream, sender, device) for sender, stream in enumerate(streams)]
+    return [_unpack(each) for each in loaded]
 
 
 def broadcast(communicator: Communicator, obj: Any, src: int, device: torch.device | None = None) -> Any:
-    payload = _dump(obj if communicator.rank == src else None)
-    size = int(communicator.broadcast(torch.tensor([len(payload)], device="cpu"), src))
-    return _load(
-        communicator.broadcast(payload if communicator.rank == src else payload.new_empty(size), src), src, device
-    )
+    outgoing = _dump(obj if communicator.rank == src else None)
+    size = int(communicator.broadcast(torch.tensor([outgoing.size], device="cpu"), src))
+    return _unpack(_load(Incoming(size, partial(_pass_on, communicator, outgoing, src)), src, device))
 
 
 def barrier(communicator: Communicator) -> None:
@@ -67,23 +73,47 @@ def first_failure(communicator: Communicator, failure: str | None) -> tuple[int,
     return (rank, broadcast(communicator, failure, rank)) if rank < communicator.size else None
 
 
-def _dump(obj: Any) -> torch.Tensor:
+def _first_bytes(row: torch.Tensor, count: int) -> torch.Tensor:
+    return row[:count]
+
+
+def _pass_on(communicator: Communicator, outgoing: Outgoing, src: int, count: int) -> torch.Tensor:
+    chunk = outgoing.take(count) if communicator.rank == src else torch.empty(count, dtype=torch.uint8, device="cpu")
+    return communicator.broadcast(chunk, src)
+
+
+def _dump(obj: Any) -> Outgoing:
     """If pickling fails, the error is sent in place of the object, so that no rank is left waiting."""
-    content = io.BytesIO()
+    outgoing = Outgoing()
     try:
-        _Pickler(content, pickle.HIGHEST_PROTOCOL).dump((obj, None))
+        _Pickler(outgoing, pickle.HIGHEST_PROTOCOL).dump((obj, None))
     except Exception as error:
-        content = io.BytesIO(pickle.dumps((None, describe(error))))
-    return torch.frombuffer(bytearray(content.getbuffer()), dtype=torch.uint8)
+        outgoing = Outgoing()
+        pickle.dump((None, describe(error)), outgoing)
+    return outgoing
 
 
-def _load(payload: torch.Tensor, sender: int, device: torch.device | None) -> Any:
-    content = bytearray(len(payload))
-    torch.frombuffer(content, dtype=torch.uint8).copy_(payload)
+def _load(stream: Incoming, sender: int, device: torch.device | None) -> tuple[Any, CollectiveError | None]:
+    """An error is returned and not raised, since this rank must still take part in what the others send."""
+    file = io.BufferedReader(stream)
     try:
-        obj, failure = _Unpickler(bytes(content), device).load()
-    except Exception as error:
-        raise CollectiveError(f"The object from rank {sender} cannot be unpickled here: {describe(error)}") from error
+        obj, failure = _Unpickler(file, device).load()
+    except BackendError:
+        raise
+    except Exception as cause:
+        stream.discard_rest()
+        error = CollectiveError(f"The object from rank {sender} cannot be unpickled here: {describe(cause)}")
+        error.__cause__ = cause
+        return None, error
     if failure:
-        raise CollectiveError(f"The object on rank {sender} cannot be pickled ({failure}). Send plain data instead.")
+        return None, CollectiveError(
+            f"The object on rank {sender} cannot be pickled ({failure}). Send plain data instead."
+        )
+    return obj, None
+
+
+def _unpack(loaded: tuple[Any, CollectiveError | None]) -> Any:
+    obj, error = loaded
+    if error:
+        raise error
     return obj

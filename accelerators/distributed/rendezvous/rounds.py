@@ -99,6 +99,10 @@ class Rendezvous:
             self.leave()
             raise
 
+    def second_connection(self) -> dist.Store:
+        with self._store_errors():
+            return call_with_deadline(self.connection.reconnect, max(CONNECT, self._seconds))
+
     def raise_failure_of_others(self) -> None:
         """Raise the failure that another rank has reported, if any. It is likely the cause of this rank's own."""
         with self._store_errors():

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from accelerators._utils import network
 from accelerators._utils.messages import describe
-from accelerators._utils.timeouts import attempts, call_with_deadline
+from accelerators._utils.timeouts import attempts, call_with_deadline, overdue_calls
 from accelerators.errors import RendezvousError
 from accelerators.protocol import Ranks
 
@@ -48,7 +51,8 @@ class StoreConnection:
 
 def connect_store(ranks: Ranks, seconds: float) -> StoreConnection:
     if ranks.world_size == 1:
-        own = dist.HashStore()
+        # torch has no HashStore on Windows.
+        own = dist.HashStore() if hasattr(dist, "HashStore") else _tcp_store(network.LOOPBACK, 0, is_master=True)
         return StoreConnection(own, lambda: own, "this process")
     if ranks.master_addr is None or ranks.master_port is None:
         lacking = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in ranks.to_env()]
@@ -63,12 +67,13 @@ def connect_store(ranks: Ranks, seconds: float) -> StoreConnection:
     serving = ranks.rank == 0 and not at_agent and _serve(port, seconds)
     port_taken = ranks.rank == 0 and not at_agent and not serving
     if serving:
+        _allow_connections(3 * ranks.world_size)  # Each rank's two to the store, and gloo's.
         host = network.LOOPBACK
     elif not port_taken:
         _await_listener(host, port, deadline - time.monotonic(), seconds)
 
     def connect() -> dist.Store:
-        return dist.TCPStore(host, port, timeout=timedelta(seconds=max(CONNECT, seconds)))
+        return _tcp_store(host, port, timeout=timedelta(seconds=max(CONNECT, seconds)))
 
     where = f"{ranks.master_addr}:{port}"
     left = max(GRACE, deadline - time.monotonic())
@@ -94,6 +99,39 @@ def store_of_default_group(ranks: Ranks) -> StoreConnection:
     )
 
 
+def end_overdue_calls(port: int | None) -> None:
+    """Shut this process's connections to a store that does not answer.
+
+    A thread that waits for it would abort the process if it came back while Python exits. torch cannot close a store's
+    client, so its sockets are found among the open files.
+    """
+    if (threads := overdue_calls()) and port and sys.platform == "linux":
+        for descriptor in os.listdir("/proc/self/fd"):
+            with suppress(OSError, IndexError):
+                if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                    with socket.socket(fileno=os.dup(int(descriptor))) as connection:
+                        if connection.getpeername()[1] == port:
+                            connection.shutdown(socket.SHUT_RDWR)
+        for thread in threads:
+            thread.join(GRACE)
+
+
+def _tcp_store(host: str, port: int, **options: Any) -> dist.Store:
+    # As torch's own rendezvous decides. Its Windows builds lack libuv.
+    use_libuv = os.environ.get("USE_LIBUV", "0" if sys.platform == "win32" else "1").strip() == "1"
+    return dist.TCPStore(host, port, use_libuv=use_libuv, **options)
+
+
+def _allow_connections(count: int) -> None:
+    """Many systems start a process with 1,024 open files at most, and let it raise that limit."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < (wanted := count + 512):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
 def _agent_serves(ranks: Ranks) -> bool:
     env = os.environ
     return env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and env.get("MASTER_PORT") == str(ranks.master_port)
@@ -117,7 +155,7 @@ def _serve(port: int, seconds: float) -> bool:
     if port not in _servers:
         try:
             # Multi-tenant, as torch's own, so that a later dist.init_process_group() can use the port too.
-            _servers[port] = dist.TCPStore(
+            _servers[port] = _tcp_store(
                 network.LOOPBACK,
                 port,
                 is_master=True,

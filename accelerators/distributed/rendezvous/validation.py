@@ -96,6 +96,12 @@ def validate_placements(agree: Callable[[Sequence[Peer]], Mapping[str, str]], pa
     return RoundResult(dict(agree(peers)))
 
 
+def order_ranks(payloads: list[Payload]) -> RoundResult:
+    """The launcher's number for each of the backend's ranks, or nothing where the two are the same."""
+    order = [payload["rank"] for payload in sorted(payloads, key=lambda payload: payload["backend_rank"])]
+    return RoundResult(None if order == sorted(order) else order)
+
+
 def _host_of(payload: Payload) -> tuple[str, str]:
     return payload["host"], payload["machine"]
 

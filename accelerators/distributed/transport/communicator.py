@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -14,10 +13,8 @@ import torch.distributed as dist
 from accelerators.dtypes import DTypePolicy
 from accelerators.protocol import Device
 
-_OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _UNUSED_TAG = 2**30 + 1
-# If gloo's own thread were the last to let go of a tensor while Python exits, it would abort the process.
-_recent_work: deque[Any] = deque(maxlen=2)
+_SIGNAL_INTERVAL = timedelta(seconds=0.25)
 
 
 class BackendError(Exception):
@@ -31,12 +28,18 @@ class Pending:
         self._work = work
 
     def wait(self) -> None:
-        if self._work is not None:
-            _recent_work.append(self._work)
+        if self._work is None:
+            return
+        # In slices, because Python handles Ctrl-C only between them. A slice that runs out leaves the work alone.
+        while True:
+            completed = self._work.is_completed()
             try:
-                self._work.wait()
+                self._work.wait(_SIGNAL_INTERVAL)
             except RuntimeError as error:
-                raise BackendError from error
+                if completed:
+                    raise BackendError from error
+            else:
+                return
 
 
 class Communicator:
@@ -51,7 +54,7 @@ class Communicator:
 
     def start_reduce(self, flat: torch.Tensor, op: str) -> Pending:
         """`flat` holds the result once `wait()` has returned."""
-        return _start(self._reduce, flat, _OPS[op])
+        return _start(self._reduce, flat, op)
 
     def gather(self, flat: torch.Tensor) -> torch.Tensor:
         """One row per rank."""
@@ -66,7 +69,7 @@ class Communicator:
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.cpu()
 
-    def _reduce(self, flat: torch.Tensor, op: Any) -> Any:
+    def _reduce(self, flat: torch.Tensor, op: str) -> Any:
         return None
 
     def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> Any:
@@ -89,8 +92,8 @@ class DeviceCommunicator(Communicator):
         self._device.mark_step()
         return tensor.cpu()
 
-    def _reduce(self, flat: torch.Tensor, op: Any) -> None:
-        dist.all_reduce(flat, op, self._group)
+    def _reduce(self, flat: torch.Tensor, op: str) -> None:
+        dist.all_reduce(flat, _reduce_op(op), self._group)
 
     def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> None:
         if self._compiles:
@@ -116,14 +119,18 @@ class GlooCommunicator(Communicator):
         except RuntimeError as error:
             raise BackendError from error
 
-    def _reduce(self, flat: torch.Tensor, op: Any) -> Any:
-        return self.gloo.allreduce(flat, op)
+    def _reduce(self, flat: torch.Tensor, op: str) -> Any:
+        return self.gloo.allreduce(flat, _reduce_op(op))
 
     def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> Any:
         return self.gloo.allgather([list(rows.chunk(self.size))], [flat])
 
     def _broadcast(self, flat: torch.Tensor, src: int) -> Any:
         return self.gloo.broadcast(flat, src)
+
+
+def _reduce_op(name: str) -> Any:
+    return getattr(dist.ReduceOp, name.upper())
 
 
 def _start(operation: Callable[[torch.Tensor, Any], Any], flat: torch.Tensor, argument: object) -> Pending:

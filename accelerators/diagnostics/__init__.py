@@ -1,0 +1,1 @@
+"""Stall reports: where each rank is, once the job has stopped making progress."""
