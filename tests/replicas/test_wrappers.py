@@ -5,6 +5,7 @@ import io
 import math
 import pickle
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -283,6 +284,23 @@ def test_a_wrapper_that_a_job_saved_opens_in_a_plain_process(job):
     assert isinstance(model, ParallelModule)
     with model.no_sync():
         assert_close(model(torch.ones(2)), nn.Linear(2, 1)(torch.ones(2)))
+
+
+XLA_PICKLE = Path(__file__).with_name("xla_wrapper_0.1.pt")
+"""Release 0.1 on trn1-xla: `torch.save(device.data_parallel(device.to(nn.Linear(2, 1))))`, with weights of 1 and 2."""
+
+
+@pytest.mark.quick
+def test_a_wrapper_that_the_first_release_saved_on_xla_opens():
+    model = torch.load(XLA_PICKLE, map_location="cpu", weights_only=False)
+    assert isinstance(model, ParallelModule)
+    assert model(torch.tensor([10.0, 100.0])).item() == 210
+
+
+@on_ranks("cpu")
+def test_a_wrapper_from_a_world_of_one_warns_in_a_larger_job(group):
+    with pytest.warns(UserWarning, match="averages no gradients"):
+        torch.load(XLA_PICKLE, map_location="cpu", weights_only=False)
 
 
 @everywhere
