@@ -17,20 +17,16 @@ with needs_extra("lightning"):
 
 from torch.nn import Module
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from accelerators import Device
 from accelerators.integrations._lightning import checkpoints, collectives
 from accelerators.integrations._lightning.connector import extend_connector
 from accelerators.integrations._lightning.fabric import extend_fabric
-from accelerators.integrations._lightning.modules import is_replica
 from accelerators.integrations._lightning.precision import FabricMixedPrecision, steps_plainly
 from accelerators.integrations._lightning.strategy import SharedStrategy
+from accelerators.integrations._replicas import is_replica
 
 __all__ = ["DeviceStrategy"]
-
-# Moving to some devices makes new parameters, while an optimizer that was built earlier still holds the old ones.
-_successors = WeakIdKeyDictionary()
 
 
 class DeviceStrategy(SharedStrategy, DDPStrategy):
@@ -63,23 +59,13 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         return super().module_init_context(empty_init)
 
     def module_to_device(self, module: Module) -> None:
-        before = dict(module.named_parameters())
         self._device.to(module)
-        for name, parameter in module.named_parameters():
-            if parameter is not before[name]:
-                _successors[before[name]] = parameter
 
     def setup_module(self, module: Module) -> Any:
         self._follow_seed()
         return self._replicate(module)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        for group in optimizer.param_groups:
-            for index, old in enumerate(group["params"]):
-                if old in _successors:
-                    group["params"][index] = _successors[old]
-                    if old in optimizer.state:
-                        optimizer.state[_successors[old]] = optimizer.state.pop(old)
         if all(parameter.device == self.root_device for parameter in optimizer.state):
             _optimizer_to_device(optimizer, self.root_device)
         return optimizer

@@ -21,7 +21,6 @@ with needs_extra("lightning"):
     from lightning.pytorch.utilities.model_helpers import is_overridden
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from accelerators.integrations._lightning import checkpoints, collectives, modules
 from accelerators.integrations._lightning.connector import extend_connector
@@ -45,7 +44,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         if self._checkpoint_io is None:
             self._checkpoint_io = checkpoints.DeviceCheckpointIO(self._device)
         elif isinstance(self._checkpoint_io, _WrappingCheckpointIO):
-            self._checkpoint_io.checkpoint_io = checkpoints.DeviceCheckpointIO(self._device)  # Only fills a gap.
+            self._checkpoint_io.checkpoint_io = checkpoints.DeviceCheckpointIO(self._device)  # Ignored if it has one.
         return self._checkpoint_io
 
     @checkpoint_io.setter
@@ -109,9 +108,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         self._device.mark_step()
 
     def pre_backward(self, closure_loss: torch.Tensor) -> None:
-        if isinstance(self.model, DistributedDataParallel):
-            super().pre_backward(closure_loss)
-        elif self.model is not None and self.model is not self._module and not self._module.automatic_optimization:
+        if self.model is not None and self.model is not self._module and not self._module.automatic_optimization:
             modules.announce_backward(self.model, self._module, closure_loss)
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
@@ -132,7 +129,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         checkpoints.write(self._job, self.checkpoint_io, checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if not self._device.dry_run:  # It has written none that would take the old one's place.
+        if not self._device.dry_run:  # A dry run has written no newer checkpoint to replace it.
             super().remove_checkpoint(filepath)
 
     def on_exception(self, exception: BaseException) -> None:

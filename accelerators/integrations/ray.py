@@ -55,7 +55,7 @@ class _DeviceBackend(Backend):
     """Ray makes one instance of this per process, so it keeps no state."""
 
     def on_training_start(self, worker_group: Any, backend_config: Any) -> None:
-        address, port = worker_group.execute_single(0, worker.find_meeting_place)
+        address, port = worker_group.execute_single(0, worker.find_store_address)
         claims = worker_group.execute(worker.configure, address, port, backend_config.device, backend_config.precompile)
         worker.check_claims(claims, worker_group.get_resources_per_worker())
         # Before the loop is unpickled, since its imports may load vendor code, which must find the device placed.

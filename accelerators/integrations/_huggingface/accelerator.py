@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import AutocastKwargs, DynamoBackend, InitProcessGroupKwargs, compile_regions, is_compiled_module
+from accelerate.utils import AutocastKwargs, DynamoBackend, InitProcessGroupKwargs, compile_regions
 
-from accelerators import ArgumentError, Device, DTypeError
+from accelerators import ArgumentError, Device, DTypeError, unwrap
 from accelerators.integrations._huggingface import loaders, models, state
 from accelerators.integrations._huggingface.collectives import ExactCollectives
 from accelerators.integrations._huggingface.optimizer import DeviceOptimizer
 from accelerators.integrations._huggingface.saving import PortableFiles
+from accelerators.integrations._replicas import is_replica
 
 _SHARDING = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
 _DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,9 +50,14 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
         dynamo = self.state.dynamo_plugin
         self.compile_options = None if dynamo.backend == DynamoBackend.NO else dynamo.to_kwargs()
 
+    @functools.cached_property
+    def _frozen(self) -> dict[torch.nn.Module, torch.nn.Module | None]:
+        """Each model that was wholly frozen when it was prepared, and the wrapper of its holder once it has thawed."""
+        return {}
+
     def prepare(self, *args: Any, device_placement: list[bool | None] | None = None) -> Any:
         state.verify(self.state)
-        # Models go first, since moving them can replace the parameters that an optimizer holds.
+        # Models go first, so that an optimizer's state can follow its parameters to the device.
         objects = list(args)
         for index, (each, placement) in enumerate(zip(args, device_placement or [None] * len(args), strict=False)):
             if isinstance(each, torch.nn.Module):
@@ -66,7 +73,7 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
         if moves and not self.verify_device_map(bare):
             models.place(bare, self._device)
             for optimizer in self._optimizers:
-                models.follow_moves(optimizer.optimizer)
+                models.place_state(optimizer.optimizer)
         models.require_placed(bare, self._device)
         if bare not in self._models:
             self._models.append(bare)
@@ -75,17 +82,20 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
         if self.compile_options is not None and model is bare:
             regional = self.state.dynamo_plugin.use_regional_compilation
             model = (compile_regions if regional else self._device.compile)(model, **self.compile_options)
-        # Accelerate's own mark is no guide here: a model that was prepared for evaluation has it, but shares nothing.
-        trains = not evaluation_mode and any(parameter.requires_grad for parameter in model.parameters())
-        replicated = any(map(models.is_replica, model.modules()))
-        if trains and self.num_processes > 1 and not replicated:
-            model = models.replicate(model, self._device, self.ddp_handler)
+        # Accelerate's own `_is_accelerate_prepared` is also set on a model that was prepared only for evaluation.
+        if not evaluation_mode and self.num_processes > 1 and not any(map(is_replica, model.modules())):
+            for part in model.modules():
+                self._frozen.pop(unwrap(part), None)
+            if models.trains(model):
+                model = models.replicate(model, self._device, self.ddp_handler)
+            else:
+                self._frozen[bare] = None
         vars(model)["_is_accelerate_prepared"] = True
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         if not isinstance(optimizer, DeviceOptimizer):
-            models.follow_moves(optimizer)
+            models.place_state(optimizer)
             optimizer = DeviceOptimizer(optimizer, self.scaler)
         if optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
@@ -107,16 +117,27 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
         return loaders.adapt(super().skip_first_batches(dataloader, num_batches), self.rng_types)
 
     def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        if is_compiled_module(model) and not keep_torch_compile:
-            model = model._orig_mod
-        if models.is_replica(model):
+        if not keep_torch_compile:
+            model = unwrap(model)
+        if is_replica(model):
             model = model.module
         return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        for model, replica in self._frozen.items():
+            if replica is None and models.trains(model):
+                replica = models.replicate(models.FrozenModel(model), self._device, self.ddp_handler)
+                self._frozen[model] = replica
+            if replica is not None:
+                with nullcontext() if self.sync_gradients else self.no_sync(replica):
+                    replica(loss)
         super().backward(loss, **kwargs)
         if not self.sync_gradients:
             self._device.mark_step()
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._frozen.clear()
+        return super().free_memory(*objects)
 
     @contextmanager
     def autocast(self, autocast_handler: AutocastKwargs | None = None) -> Iterator[None]:
@@ -132,7 +153,7 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
     @staticmethod
     @contextmanager
     def trigger_sync_in_backward(model: Any) -> Iterator[None]:
-        if models.is_replica(model) and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        if is_replica(model) and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
             raise ArgumentError(
                 "trigger_sync_in_backward() reaches into DistributedDataParallel, which this device does not use. "
                 "Run the last forward and backward pass outside no_sync() instead."

@@ -12,36 +12,22 @@ from typing import Any
 
 import torch
 from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, convert_outputs_to_fp32
-from torch.utils.weak import WeakIdKeyDictionary
 
 from accelerators import ArgumentError, Device, PlacementError
 
 _replicas: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-_successors = WeakIdKeyDictionary()
-"""Each parameter that a move replaced, with a weak reference to the one that took its place."""
 
 
 def place(model: torch.nn.Module, device: Device) -> None:
-    """Move a model. On some devices that gives it new parameters, which `follow_moves` hands to an optimizer."""
     if not all(_is_on(tensor, device) for tensor in itertools.chain(model.parameters(), model.buffers())):
-        before = dict(model.named_parameters())
         device.to(model)
-        for name, parameter in model.named_parameters():
-            if before[name] is not parameter:
-                _successors[before[name]] = weakref.ref(parameter)
     if device.device_type != "cpu":
         for module in model.modules():
             _choose_kernels_again(module)
 
 
-def follow_moves(optimizer: torch.optim.Optimizer) -> None:
-    """Point an optimizer that was built before `place` at the moved parameters, and move its state to them."""
-    for group in optimizer.param_groups:
-        for index, parameter in enumerate(group["params"]):
-            if parameter in _successors and (successor := _successors[parameter]()) is not None:
-                group["params"][index] = successor
-                if parameter in optimizer.state:
-                    optimizer.state[successor] = optimizer.state.pop(parameter)
+def place_state(optimizer: torch.optim.Optimizer) -> None:
+    """Move each parameter's state to that parameter's device, as loading does."""
     if optimizer.state:
         optimizer.load_state_dict(optimizer.state_dict())
 
@@ -82,9 +68,25 @@ def replicate(model: torch.nn.Module, device: Device, options: DistributedDataPa
     return replica
 
 
-def is_replica(model: torch.nn.Module) -> bool:
-    """A device's wrapper need not be a DistributedDataParallel, which is all that Accelerate would look for."""
-    return model in _replicas or isinstance(model, torch.nn.parallel.DistributedDataParallel)
+class FrozenModel(torch.nn.Module):
+    """Averages the gradients of a model that had none to average when it was prepared, if it is ever thawed.
+
+    Scripts use such a model as the bare module, so it cannot be wrapped. Its holder is wrapped in its place.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())
+        self._ddp_params_and_buffers_to_ignore = [f"model.{name.removeprefix('.')}" for name in ignored]
+
+    def forward(self, loss: torch.Tensor) -> torch.Tensor:
+        """A wrapper averages the backward pass that starts from its output."""
+        return loss
+
+
+def trains(model: torch.nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
 
 
 def any_keeps_gradients_local() -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from accelerators.integrations._huggingface.state import current_group
 
 
 class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """Its first update proves that the ranks share their gradients."""
+    """Checks at its first update that all ranks have the same gradients."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         super().__init__(optimizer, device_placement=False, scaler=scaler)
@@ -31,8 +32,11 @@ class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         # Read only after the update, so that a lazy device runs one graph for both.
         norms = None if self._verified or closure else self._gradient_norms()
         scale = self.scaler.get_scale() if self.scaler else None
-        current_group().device.step(self.optimizer, closure, scaler=self.scaler)
-        self._skipped = scale is not None and self.scaler.get_scale() < scale
+        steps = []
+        with self.optimizer.register_step_post_hook(lambda *_: steps.append(True)) if self.scaler else nullcontext():
+            current_group().device.step(self.optimizer, closure, scaler=self.scaler)
+        # A fused optimizer is stepped even on overflow, and an earlier optimizer may already have lowered the scale.
+        self._skipped = scale is not None and (not steps or self.scaler.get_scale() < scale)
         if not self._verified and not self._skipped:
             if not models.any_keeps_gradients_local():
                 _require_shared(self._gradient_norms() if norms is None else norms)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from accelerate import Accelerator, checkpointing
 from accelerate.utils import MODEL_NAME, SAFE_MODEL_NAME, recursively_apply
 from safetensors.torch import load_file
 
-from accelerators import load_checkpoint, save_checkpoint
+from accelerators import load_checkpoint, plugin_utils, save_checkpoint
 from accelerators.integrations._huggingface.state import current_group
 
 Folder = str | os.PathLike[str]
@@ -76,7 +75,7 @@ class PortableFiles(Accelerator):  # type: ignore[misc]
 
 
 def _to_host(data: Any) -> Any:
-    """A nest with its tensors on the CPU. A tensor that occurs twice is still one."""
+    """Nested containers with their tensors on the CPU. A tensor that occurs twice is copied once."""
     current_group().device.mark_step()
     copies: dict[int, torch.Tensor] = {}
 
@@ -95,11 +94,7 @@ def host_weights(model: torch.nn.Module) -> dict[str, Any]:
 
 
 def skipped_in_dry_run(target: object) -> bool:
-    if dry_run := current_group().device.dry_run:
-        warnings.warn(
-            f"{target} was not written: this run only extracts graphs, so its numbers are garbage.", stacklevel=3
-        )
-    return dry_run
+    return plugin_utils.skipped_in_dry_run(current_group().device, target)
 
 
 def save_generators(folder: Folder) -> None:

@@ -15,6 +15,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import parse_flag_from_env
 
 from accelerators import ArgumentError, Device, Group, PlacementError, RendezvousError, get_device
+from accelerators.plugin_utils import normalize_name
 
 _SHARDING_SWITCHES = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
 _REMEDY = (
@@ -34,7 +35,7 @@ def choose_device(name: str | None, *, use_cpu: bool) -> Device:
     """The named device, or the CPU where the framework's own switch for that is on."""
     if not (use_cpu or parse_flag_from_env("ACCELERATE_USE_CPU")):
         return get_device(name)
-    if (name or "").strip().lower() not in ("", "auto", "cpu"):
+    if normalize_name(name) not in (None, "cpu"):
         raise ArgumentError(
             f"The device is {name!r}, but an argument or ACCELERATE_USE_CPU also asks for the CPU. Drop one of them."
         )
@@ -79,7 +80,7 @@ def started_group() -> Group | None:
 
 
 def current_group() -> Group:
-    """It lives here so that accelerators, optimizers and loaders stay picklable."""
+    """The group is kept in this module, not on the accelerator, optimizers and loaders, so that those pickle."""
     if _group is None:
         raise RendezvousError("This object was made in another process. Call create_accelerator() in this one.")
     return _group

@@ -17,6 +17,7 @@ from accelerators.integrations._huggingface import models, saving
 from accelerators.integrations._huggingface.accelerator import DeviceAccelerator
 from accelerators.integrations._huggingface.arguments import DeviceArguments
 from accelerators.integrations._huggingface.state import current_group
+from accelerators.integrations._replicas import is_replica
 
 
 class _GeneratorKeeper(TrainerCallback):
@@ -109,14 +110,14 @@ class DeviceTrainer(Trainer):
 
     def _validate_args(self) -> None:
         if self.optimizer is not None:
-            models.follow_moves(self.optimizer)
+            models.place_state(self.optimizer)
         super()._validate_args()
 
     def _prepare_input(self, data: Any) -> Any:
         return self._device.to(data)
 
     def _wrap_model(self, model: torch.nn.Module, training: bool = True, dataloader: Any = None) -> torch.nn.Module:
-        if not training or models.is_replica(model):
+        if not training or is_replica(model):
             return model
         if not self.args.activation_checkpointing_kwargs:
             for module in model.modules():
@@ -177,4 +178,4 @@ class DeviceTrainer(Trainer):
 
 
 def _recompute(device: Device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return device.recompute(functools.partial(function, **kwargs), *args)
+    return device.recompute(function, *args, **kwargs)

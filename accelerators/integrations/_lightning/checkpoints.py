@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import warnings
+from contextlib import nullcontext
 from typing import Any
 
 from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
 
-from accelerators import ArgumentError, CheckpointError, Device, load_checkpoint, save_checkpoint
+from accelerators import ArgumentError, CheckpointError, CollectiveError, Device, load_checkpoint, save_checkpoint
 from accelerators.integrations._lightning.job import Job
+from accelerators.plugin_utils import skipped_in_dry_run
 
 
 class DeviceCheckpointIO(TorchCheckpointIO):
@@ -34,17 +34,11 @@ def write(job: Job, plugin: CheckpointIO, checkpoint: dict[str, Any], path: Any,
     """Every rank calls this, rank 0 writes, and a failure is raised on all."""
     # Rank 0 cannot compute the values alone while they depend on a collective that the others have only recorded.
     job.device.mark_step()
-    failure = None
     try:
-        if job.rank == 0 and job.device.dry_run:  # A user's plugin would not know.
-            warnings.warn(f"{os.fspath(path)} was not written: a dry run's numbers are garbage.", stacklevel=2)
-        elif job.rank == 0:
-            plugin.save_checkpoint(checkpoint, path, storage_options=storage_options)
-    except Exception as error:
-        failure = f"{type(error).__name__}: {error}"
-        raise
-    finally:
-        if group := job.group:
-            failure = group.broadcast_object(failure)
-    if failure:
-        raise CheckpointError(f"Rank 0 could not save the checkpoint. {failure}")
+        with job.group.main_first() if job.group else nullcontext():
+            if job.rank == 0 and not skipped_in_dry_run(job.device, path):  # A user's plugin would not check.
+                plugin.save_checkpoint(checkpoint, path, storage_options=storage_options)
+    except CollectiveError as error:
+        if job.rank == 0:
+            raise
+        raise CheckpointError(f"Rank 0 could not save the checkpoint. {error}") from error

@@ -1,4 +1,4 @@
-"""Stepping in where Lightning turns its arguments into an accelerator and a precision plugin.
+"""Replaces the step in which Lightning turns its arguments into an accelerator and a precision plugin.
 
 It offers a strategy no hook there, and decides by a fixed list of devices: it would autocast on the wrong device type,
 and on a laptop with a GPU refuse every strategy of this family.

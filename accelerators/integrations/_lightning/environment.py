@@ -43,10 +43,10 @@ class JobEnvironment(ClusterEnvironment):
         return self._job.ranks.node_rank or 0
 
     def set_world_size(self, size: int) -> None:
-        """The job knows better than Lightning's product of nodes and devices."""
+        """Ignored: the size is the job's, not Lightning's product of nodes and devices."""
 
     def set_global_rank(self, rank: int) -> None:
-        """The job knows better than Lightning's sum of node and local rank."""
+        """Ignored: the rank is the job's, not the one that Lightning computes from the node and local rank."""
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         """Lightning's launcher calls this just before it starts the other processes."""

@@ -49,11 +49,12 @@ class Job:
     def torch_device(self) -> torch.device:
         if self._joined or self.ranks.world_size == 1:
             return self.device.torch_device
-        return torch.device(self.device.place(self.ranks).device)  # Some runtimes must not start before the meeting.
+        # Some runtimes must not start before the rendezvous.
+        return torch.device(self.device.place(self.ranks).device)
 
     @property
     def group(self) -> Group | None:
-        """None for a single rank, and before the ranks have met."""
+        """None for a single rank, and before the process group has started."""
         if self.ranks.world_size == 1 or not _has_group():
             return None
         if self._group is None or self._group.process_group is not dist.group.WORLD:
@@ -69,7 +70,7 @@ class Job:
         return 1 if hasattr(sys, "ps1") or sys.flags.interactive or probe.simulated else probe.count or 1
 
     def plan(self, processes: int, nodes: int) -> None:
-        """Square Lightning's `devices` and `num_nodes` with what was launched."""
+        """Reconcile Lightning's `devices` and `num_nodes` with what was launched."""
         launched = self.ranks = _launched()
         self.spawns = False
         if _describes(launched, processes, nodes):
@@ -149,8 +150,8 @@ def _first_on_node(launched: Ranks, processes: int, nodes: int) -> Ranks:
         address, port = _variable("MASTER_ADDR", str), _variable("MASTER_PORT", int)
     if node is None or address is None or port is None or not 0 <= node < nodes:
         raise LauncherError(
-            f"num_nodes={nodes}, but nothing says which node this is and where the nodes meet. Use a launcher, or set "
-            f"NODE_RANK (0 to {nodes - 1}), MASTER_ADDR and MASTER_PORT on every node."
+            f"num_nodes={nodes}, but nothing says which node this is and where the first one listens. Use a "
+            f"launcher, or set NODE_RANK (0 to {nodes - 1}), MASTER_ADDR and MASTER_PORT on every node."
         )
     return Ranks(node * processes, nodes * processes, 0, processes, node, address, port, _SPAWNED)
 

@@ -1,4 +1,4 @@
-"""Care for modules that Lightning takes only on the devices that it knows."""
+"""What Lightning does for a module only on the devices that it knows."""
 
 from __future__ import annotations
 
@@ -12,11 +12,6 @@ from torch.nn import Module
 from accelerators import Group
 
 
-def is_replica(module: object) -> bool:
-    """Whether this is what `Device.data_parallel` returns."""
-    return hasattr(type(module), "no_sync") and isinstance(getattr(module, "module", None), Module)
-
-
 def copy_from_first_rank(module: Module, group: Group) -> None:
     """What the data-parallel wrapper does for training, so that evaluation too sees one model."""
     ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
@@ -27,7 +22,7 @@ def copy_from_first_rank(module: Module, group: Group) -> None:
 
 @contextmanager
 def keeping_ties(module: Module) -> Iterator[None]:
-    """Moving off some devices makes a new parameter for each use of a shared one."""
+    """For Lightning's own move back to the CPU, which on some devices makes a new parameter for each use of one."""
     first_names: dict[int, str] = {}
     ties = {
         name: first_names.setdefault(id(parameter), name)
@@ -43,8 +38,8 @@ def keeping_ties(module: Module) -> Iterator[None]:
 def announce_backward(replica: Module, module: Module, loss: torch.Tensor) -> None:
     """Pass a loss out through the wrapper, which averages only backward passes that start from its outputs."""
     forward = module.forward
-    module.forward = lambda: loss
+    module.forward = lambda loss: loss
     try:
-        replica()
+        replica(loss)
     finally:
         module.forward = forward

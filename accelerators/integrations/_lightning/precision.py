@@ -1,4 +1,4 @@
-"""Lightning's `precision` argument on the device's own terms."""
+"""Lightning's `precision` argument, checked against the device and run with its autocast."""
 
 from __future__ import annotations
 

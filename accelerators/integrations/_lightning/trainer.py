@@ -1,4 +1,4 @@
-"""The parts of the Trainer that go round the strategy, and assume a device that Lightning knows."""
+"""The parts of the Trainer that bypass the strategy, and assume a device that Lightning knows."""
 
 from __future__ import annotations
 

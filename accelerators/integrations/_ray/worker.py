@@ -1,4 +1,4 @@
-"""What `DeviceConfig` does on each Ray worker, and the check of where they have landed."""
+"""What `DeviceConfig` does on each Ray worker, and the check that each takes the device that Ray assigned."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import ray.train
 import ray.util
 
 from accelerators import ArgumentError, PlacementError, Precompiles, Ranks, get_device
+from accelerators.plugin_utils import normalize_name
 
 _logger = logging.getLogger("ray.train")  # Its messages reach the driver.
 _finished = False
@@ -31,7 +32,7 @@ class Claim:
     assigned: Mapping[str, Sequence[str]]
 
 
-def find_meeting_place() -> tuple[str, int]:
+def find_store_address() -> tuple[str, int]:
     address = ray.util.get_node_ip_address()
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as listener:
         listener.bind(("", 0))
@@ -53,7 +54,7 @@ def configure(address: str, port: int, name: str | None, precompile: bool) -> Cl
     )
     # A worker inherits the variables of whatever launcher started its node, and they describe another job.
     os.environ.update(ranks.to_env(), NODE_RANK=str(ranks.node_rank), ACCELERATORS_LAUNCHER=ranks.launcher)
-    named = any(_is_name(each) for each in (name, os.environ.get("ACCELERATORS_DEVICE")))
+    named = any(normalize_name(each) for each in (name, os.environ.get("ACCELERATORS_DEVICE")))
     device = get_device(name)
     os.environ["ACCELERATORS_DEVICE"] = device.name
     if precompile:
@@ -122,7 +123,3 @@ def has_finished() -> bool:
 def compile_once_per_node() -> None:
     if os.environ["LOCAL_RANK"] == "0":
         cast(Precompiles, get_device()).compile_graphs()
-
-
-def _is_name(text: str | None) -> bool:
-    return (text or "").strip().lower() not in ("", "auto")
