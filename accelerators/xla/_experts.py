@@ -41,8 +41,8 @@ def register_expert_operators() -> Any:
 
 def _with_plain_index(overload: Any, target: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Any:
     """torch_xla aborts the process if the index is one of several outputs of an operator, such as `sort`."""
-    # Every device has the same autograd kernel, which goes on to the backend of its arguments.
-    return overload._op_dk(torch.DispatchKey.AutogradCPU, target, dim, index + 0, *args, **kwargs)
+    # torch's own autograd kernel, which this one hides. It goes on to the backend of its arguments.
+    return overload._op_dk(torch.DispatchKey.Autograd, target, dim, index + 0, *args, **kwargs)
 
 
 def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:

@@ -23,8 +23,8 @@ MODELS = {
     "ViT": ("ViTForImageClassification", SIZES | NO_DROPOUT | {"image_size": 32, "patch_size": 8}),
     "ResNet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}),
 }
-# Rounding to bfloat16 flips some of a router's choices and of a ResNet's ReLUs. The last test holds both to float32.
-UPDATE_ERRORS = {"Mixtral": 0.15, "ResNet": 0.25}
+# Rounding to bfloat16 moves a ResNet's update this much on the CPU too. The last test compares it in float32.
+UPDATE_ERRORS = {"ResNet": 0.25}
 # In CI one rank serves on XLA, where each rank imports transformers and compiles every graph itself.
 JOBS = [
     *jobs("gaudi2-lazy", full=("cpu", *PRESETS), preload="transformers"),
@@ -75,6 +75,7 @@ def train(device, group, name, autocast=True, recompute=False):
         with device.autocast(enabled=autocast):
             outputs = model(**own)
         outputs.loss.backward()
+        assert not [key for key, parameter in net.named_parameters() if parameter.grad is None]
         device.step(optimizers[0], zero_grad=True)
         losses.append(group.all_reduce(outputs.loss.item(), "mean"))
         compiled.append(compilations(device))
@@ -107,7 +108,7 @@ def test_a_llama_whose_blocks_are_recomputed(job):
         assert errors["loss"] < 0.01 and errors["update"] < 0.05, errors
 
 
-@pytest.mark.parametrize("name", UPDATE_ERRORS)
+@pytest.mark.parametrize("name", ["Mixtral", "ResNet"])
 @pytest.mark.parametrize("job", jobs("gaudi2-lazy", full=PRESETS, preload="transformers"))
 def test_without_autocast_several_ranks_equal_one_process(job, name):
     for errors in job.run(train, name=name, autocast=False):
