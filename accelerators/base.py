@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from accelerators._interfaces.driver import require_available
 from accelerators._runtime.activation import Activation
+from accelerators._runtime.progress import progress
 from accelerators._runtime.state import default_group_exists, live_group
 from accelerators._utils.messages import describe
 from accelerators._utils.overrides import adapt_overrides
@@ -304,6 +306,8 @@ class BaseDevice(ABC):
         if zero_grad:
             optimizer.zero_grad()  # Before the mark, so that the gradients are not outputs of a lazy graph.
         self.mark_step()
+        progress.steps += 1
+        progress.thread = threading.get_ident()
         return result
 
     def mark_step(self) -> None:
@@ -354,6 +358,7 @@ class BaseDevice(ABC):
         return cast(T, compile_model(module, options))
 
     def _bound(self) -> torch.device:
+        progress.used = True
         try:
             device: torch.device = self._activation.thread.torch_device
         except AttributeError:
