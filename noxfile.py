@@ -27,7 +27,7 @@ NEWEST_PYTHON = next(filter(shutil.which, (f"python3.{minor}" for minor in range
 HAS_XLA = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 14)
 # The parts of the suite that need no simulator, framework or cluster.
 CORE_TESTS = ("tests/core", "tests/group", "tests/cli", "tests/builtin", "-m", "not (xla or frameworks or presets)")
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct",)
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 FETCH_MODELS = f"""
 from huggingface_hub import snapshot_download
 for name in {MODELS}:

@@ -5,8 +5,6 @@ import pytest
 from support.example import path_env, plugins_env
 from support.processes import CLI, rank_env, run
 
-pytestmark = pytest.mark.quick
-
 DEVICE_KEYS = [
     "name",
     "status",
@@ -17,6 +15,7 @@ DEVICE_KEYS = [
     "reason",
     "remedy",
     "simulated",
+    "capabilities",
     "narrowed",
     "replaced",
 ]
@@ -28,6 +27,7 @@ def doctor(*options, status=0, env=None):
     return json.loads(finished.stdout)
 
 
+@pytest.mark.quick
 def test_the_json_report():
     report = doctor("--simulate", " Gaudi3-Eager", env=rank_env(1, 2, 29500))
     assert list(report) == ["version", "selected", "devices", "ranks", "placement", "warnings", "errors"]
@@ -48,6 +48,7 @@ def test_the_json_report():
     assert (placement["device"], placement["physical"], placement["env"]["HLS_MODULE_ID"]) == ("hpu:0", "1", "1")
 
 
+@pytest.mark.quick
 def test_the_text_is_aligned_and_marks_the_choice_and_the_simulation():
     lines = run([*CLI, "doctor", "--simulate", "trn2-native"]).check().stdout.splitlines()
     assert lines[1].startswith("* neuron") and lines[1].index("SIMULATED") == lines[0].index("DETAILS")
@@ -82,6 +83,7 @@ def test_a_problem_is_status_1_without_a_traceback(options, env, kind, missing):
     assert finished.returncode == 1 and f"Error      {kind}" in finished.stdout and not finished.stderr
 
 
+@pytest.mark.quick
 def test_a_fallback_is_a_problem(tmp_path):
     report = doctor(env=plugins_env(tmp_path, faulty="1 / 0"), status=1)
     assert report["selected"] == "cpu" and "ZeroDivisionError" in report["warnings"][0]
@@ -99,6 +101,7 @@ def test_a_capture_that_cannot_be_written(tmp_path):
     assert doctor("--capture", tmp_path, status=1)["errors"][0]["type"] == "SnapshotError"
 
 
+@pytest.mark.quick
 def test_presets_lists_every_machine():
     names = [line.split()[0] for line in run([*CLI, "presets"]).check().stdout.splitlines()[1:]]
     assert names == ["gaudi2-lazy", "gaudi3-eager", "tpu-v4-xla", "tpu-v6e-native", "trn1-xla", "trn2-native"]
