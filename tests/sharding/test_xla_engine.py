@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from accelerators import ArgumentError, UnsupportedError
+from accelerators import ArgumentError, CheckpointError, CollectiveError, UnsupportedError
 from support.processes import REPOSITORY
 from support.ranks import XLA_PRESETS, on_ranks
 
@@ -179,7 +179,9 @@ PROGRAMS = {
 
 @on_trainium
 @pytest.mark.parametrize("recompute", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", [name if "block" in name else pytest.param(name, marks=pytest.mark.full) for name in PROGRAMS]
+)
 def test_unusual_programs_train_as_one_process(device, group, name, recompute):
     function, loss = PROGRAMS[name]
     reference, model = pair(device, group, lambda: Program(function), recompute=recompute)
@@ -209,6 +211,43 @@ def test_a_model_may_recompute_by_itself(device, group):
         return self.blocks[1](recomputed(self.blocks[0], x + self.shift))
 
     assert_trains_alike(device, group, *pair(device, group, lambda: Program(function, Recomputing)), ROWS)
+
+
+@on_demand
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_may_use_torchs_checkpoint(device, group, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    def function(self, x):
+        x = checkpoint(self.blocks[0], x + self.shift, use_reentrant=reentrant)
+        return checkpoint(lambda x: self.blocks[0](self.blocks[1](x)), x, use_reentrant=reentrant)
+
+    assert_trains_alike(device, group, *pair(device, group, lambda: Program(function)), ROWS)
+
+
+@on_trainium
+@pytest.mark.parametrize("blocks", [Block, Program])
+def test_ranks_that_use_different_parameters_are_told(device, group, blocks):
+    model = device.shard(Program(lambda self, x: self.blocks[group.rank](x)), blocks=blocks)
+    with pytest.raises(CollectiveError, match="Ranks 0 and 1 ran different blocks"):
+        mean_square(model, device.to(ROWS)).backward()
+    device.mark_step()
+
+
+@on_demand
+def test_batch_norm_in_bfloat16(device, group):
+    def build():
+        return nn.Sequential(nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)), nn.Linear(2, 3))
+
+    reference, model = pair(device, group, build, dtype=torch.bfloat16)
+    rows = ROWS.flatten(0, 1)
+    output = model(device.to(rows))
+    output.float().square().sum().backward()
+    device.mark_step()
+    assert output.dtype is torch.bfloat16
+    torch.testing.assert_close(output.float().cpu(), reference(rows), atol=0.05, rtol=0)
+    assert {parameter.grad.dtype for parameter in model.parameters()} == {torch.float32}
+    torch.testing.assert_close(model.module[0][1].running_var.cpu(), reference[0][1].running_var, atol=0.01, rtol=0)
 
 
 @on_demand
@@ -386,7 +425,7 @@ def test_the_recorder_tells_graphs_apart(device, group):
 
 @on_both
 def test_what_cannot_work_is_refused(device, group):
-    with pytest.raises(UnsupportedError, match="replicas"):
+    with pytest.raises(UnsupportedError, match=r"'mesh'.*replicas="):
         device.shard(Tied(), mesh=object())
     with pytest.raises(ArgumentError, match="replicas"):
         device.shard(Tied(), replicas=3)
@@ -398,3 +437,21 @@ def test_what_cannot_work_is_refused(device, group):
             device.shard(again)
     with pytest.raises(UnsupportedError, match="full_state_dict"):
         copy.deepcopy(model)
+    with pytest.raises(ArgumentError, match=r"weight is float32 \[2, 3\] on rank 0, but float32 \[3, 3\] on rank 1"):
+        device.shard(nn.Linear(3, 2 + group.rank))
+    module = Block()
+    optimizer = torch.optim.SGD(module.parameters())
+    device.shard(module)
+    with pytest.raises(ArgumentError, match="built before shard"):
+        device.step(optimizer)
+
+
+@on_both
+def test_weights_that_do_not_fit_are_refused(device, group, tmp_path):
+    if group.rank == 0:
+        torch.save(nn.Linear(3, 2, bias=False).state_dict(), tmp_path / "short.pt")
+        torch.save(nn.Linear(3, 5).state_dict(), tmp_path / "wide.pt")
+    group.barrier()
+    for name, message in {"short.pt": "lacks bias", "wide.pt": r"weight has the shape \[2, 3\], but \[5, 3\]"}.items():
+        with pytest.raises(CheckpointError, match=message):
+            device.shard(nn.Linear(3, 2, device="meta"), weights=tmp_path / name)

@@ -152,7 +152,9 @@ class Runtime:
             return dict(self._real["_xla_memory_info"](device))
         tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and each.is_xla)
         # By XLA's id, because a parameter and its `.data` are two Python objects with one buffer.
-        used = sum({self._real["_xla_get_tensor_id"](each): each.nbytes for each in tensors}.values())
+        # By shape, because `nbytes` is out of date after FSDP has freed a parameter.
+        sizes = {self._real["_xla_get_tensor_id"](each): each.shape.numel() * each.element_size() for each in tensors}
+        used = sum(sizes.values())
         self._peak_memory = max(self._peak_memory, used)
         return {"bytes_used": used, "peak_bytes_used": self._peak_memory, "bytes_limit": self.client.memory}
 

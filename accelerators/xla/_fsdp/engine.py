@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from accelerators._ops.fsdp import Plan, Unit
+from accelerators._ops.fsdp.precision import normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.shards import RowShard, row_shard, set_row_shard
@@ -19,6 +20,7 @@ from accelerators.protocol._parallel import ParallelModule
 from accelerators.xla._fsdp.forward import gather_on_call
 from accelerators.xla._fsdp.gradients import Reducer
 from accelerators.xla._fsdp.linear import patch_linear_layers
+from accelerators.xla._fsdp.order import Order
 from accelerators.xla._fsdp.wrappers import ParameterGroup, Root
 
 _SHARDED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -55,9 +57,12 @@ def xla_engine(plan: Plan) -> ParallelModule:
             parameter_groups.append(ParameterGroup(unit.module, shards, dtype, reducer, unit.module is plan.module))
     replicated = [parameter for parameter in plan.module.parameters() if row_shard(parameter) is None]
     patch_linear_layers(plan.module)
+    if plan.options.dtype not in (None, torch.float32):
+        normalize_in_float32(plan.module)
     for block in plan.recomputed:
         recompute_block(plan.device, block)
-    gather_on_call(plan.module, Root(parameter_groups, replicated, reducer), plan.options.dtype)
+    root = Root(parameter_groups, replicated, reducer, Order(world, plan.module))
+    gather_on_call(plan.module, root, plan.options.dtype)
     return Sharded(plan.module)
 
 
@@ -79,7 +84,9 @@ def _load_unit(plan: Plan, unit: Unit, group: Group) -> dict[torch.dtype, list[n
             padded[: len(value)] = value
             new = nn.Parameter(padded.to(plan.device.torch_device), old.requires_grad)
             set_row_shard(new, RowShard(old.shape, rows.start, len(value), group))
-            shards[plan.options.dtype or old.dtype].append(new)
+            # A layer with running statistics computes in their dtype, not in the one that was asked for.
+            is_norm = getattr(plan.module.get_submodule(name.rpartition(".")[0]), "track_running_stats", False)
+            shards[old.dtype if is_norm else plan.options.dtype or old.dtype].append(new)
         else:
             new = nn.Parameter(plan.device.to(value), old.requires_grad)
         vars(new).update(vars(old))

@@ -17,6 +17,7 @@ from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 from accelerators._ops.shards import row_shard
 from accelerators._utils.tree import map_leaves
 from accelerators.xla._fsdp.gradients import Reducer
+from accelerators.xla._fsdp.order import Order
 
 
 def in_backward() -> bool:
@@ -107,6 +108,7 @@ class ParameterGroup(_Wrapper):
             for name, shard in module._parameters.items()
             if shard in full_of
         ]
+        self.release()
 
     @property
     def stays_gathered(self) -> bool:
@@ -117,8 +119,10 @@ class ParameterGroup(_Wrapper):
         """Record a shard as FSDP's constructor would, had it been given the whole parameter to cut."""
         place = row_shard(shard)
         assert place
-        full = nn.Parameter(self._dummy_data_placeholder.clone(), shard.requires_grad)
-        vars(full).update(_sharded_param=shard, _has_full_param=False)
+        # With functionalization on, a tensor keeps its first element count. This one is freed before it is computed.
+        empty = torch.empty(place.shape, dtype=self.compute_dtype, device=self.xla_device)
+        full = nn.Parameter(empty, shard.requires_grad)
+        vars(full).update(_sharded_param=shard, _has_full_param=True)
         vars(shard).update(_is_sharded=True, _orig_size=place.shape)
         self.register_parameter(f"shard_{len(self.sharded_params)}", shard)
         self.sharded_params.append(shard)
@@ -149,6 +153,8 @@ class ParameterGroup(_Wrapper):
             # For code that is recomputed. `_parameters` keeps the shards, in case this backward pass fails.
             for module, name, _, full in self.slots:
                 vars(module)[name] = full
+        if not self.has_full_params:
+            self._root().order.add(self.sharded_params[0])
         super()._rebuild_full_params(*args, **kwargs)
         for full in self.full_params:
             full.size()  # With functionalization on, the strides stay the placeholder's until the size is read.
@@ -164,17 +170,21 @@ class ParameterGroup(_Wrapper):
         # FSDP reduces when this reaches zero, but counts only new hooks, of which a second call has none.
         self._post_backward_hooks_to_call = sum(full.requires_grad for full in self.full_params)
 
-    def _post_backward_hook(self, *args: Any) -> None:
+    def _post_backward_hook(self, full: Any, *args: Any) -> None:
+        if full.grad is not None:
+            self._root().order.add(full._sharded_param)
         self._root()._queue_wait_for_post_backward()
-        super()._post_backward_hook(*args)
+        super()._post_backward_hook(full, *args)
 
 
 class Root(_Wrapper):
     """The wrapper around all others. It has no parameters, and finishes each backward pass."""
 
-    def __init__(self, groups: Sequence[ParameterGroup], replicated: list[nn.Parameter], reducer: Reducer) -> None:
+    def __init__(
+        self, groups: Sequence[ParameterGroup], replicated: list[nn.Parameter], reducer: Reducer, order: Order
+    ) -> None:
         super().__init__(reducer)
-        self.groups = list(groups)
+        self.groups, self.order = list(groups), order
         self._submodules = nn.ModuleList(groups)  # FSDP finds its inner wrappers among these.
         self._replicated = replicated
         self._post_backward_callback_queued = False
@@ -206,6 +216,10 @@ class Root(_Wrapper):
         self.reduce_scatter_op.flush()
         super()._wait_for_post_backward()
         self._release()
+        for parameter in self._replicated:
+            if parameter.grad is not None:
+                self.order.add(parameter)
+        self.order.compare()
         self.reduce_scatter_op.finish(self._all_sharded_params, self._replicated)
 
     def _release(self) -> None:
