@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import argparse
 import os
+import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from types import ModuleType
+from typing import Any
 
 from accelerators._utils.messages import describe
 from accelerators._utils.network import LOOPBACK, free_port
 from accelerators.errors import DeviceUnavailableError, LauncherError
 from accelerators.launchers._detect import get_ranks
+from accelerators.plugin_utils import temporary_environ
 
 _OURS_TO_FILL = ("nproc_per_node", "nnodes", "node_rank", "master_addr", "master_port")
 _TORCHRUN_PORT = 29500
+_SECONDS_TO_SAVE = 600
+_TIMEOUT_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -65,11 +70,16 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
+    from accelerators.cli._signals import Relay
+
+    seconds = _seconds_to_save(arguments)
+    relay = Relay(seconds, wrapped=arguments.no_python)
     arguments.nproc_per_node = str(count)
     # A launcher that was forced for this process must not hide torchrun from the ranks.
     forced = {"ACCELERATORS_LAUNCHER": "torchrun"} if "ACCELERATORS_LAUNCHER" in os.environ else {}
     with ExitStack() as stack:
-        stack.enter_context(_setting({**forced, **variables}))
+        stack.enter_context(temporary_environ({**forced, **variables}))
+        stack.enter_context(relay.installed())
         if not arguments.log_dir and arguments.redirects == arguments.tee == "0":
             # torchrun would make a folder of its own, and leave it behind.
             arguments.log_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="accelerators-run-"))
@@ -77,13 +87,17 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
             torchrun.run(arguments)
         except ChildFailedError as error:
             rank, failure = error.get_first_failure()
-            status: int = failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
-            ending = (
-                f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with status {status}"
-            )
-            print(f"accelerators: rank {rank} {ending}", file=sys.stderr)
-            return status
+            return _report(f"rank {rank}", failure)
         except SignalException as error:
+            if relay.timed_out:
+                print(
+                    f"accelerators: the ranks still ran {seconds} s after SIGTERM, and were killed. "
+                    f"Set {_TIMEOUT_VARIABLE} to give them longer.",
+                    file=sys.stderr,
+                )
+            for failure in relay.failures:
+                if failure.exitcode != -signal.SIGTERM:
+                    return _report(f"local rank {failure.local_rank}", failure)
             return 128 + int(error.sigval)
         except (DistError, RendezvousError, OSError, ValueError) as error:
             raise LauncherError(
@@ -93,23 +107,28 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
     return 0
 
 
+def _report(who: str, failure: Any) -> int:
+    status: int = failure.exitcode if failure.exitcode > 0 else 128 - failure.exitcode
+    ending = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with status {status}"
+    print(f"accelerators: {who} {ending}", file=sys.stderr)
+    return status
+
+
+def _seconds_to_save(arguments: argparse.Namespace) -> int:
+    """From the option or the variable of recent torchruns. We read the variable under older ones too."""
+    option = getattr(arguments, "shutdown_timeout", None)
+    given = str(os.environ.get(_TIMEOUT_VARIABLE, _SECONDS_TO_SAVE) if option is None else option).strip()
+    if not given.isdecimal():
+        name = _TIMEOUT_VARIABLE if option is None else "--shutdown-timeout"
+        raise LauncherError(f"{name} is {given!r}, but must be a whole number of seconds.")
+    return int(given)
+
+
 def _torchrun() -> ModuleType:
     # The launcher needs no device, and the ranks would inherit whatever a vendor's import writes.
-    with _setting({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}):
+    with temporary_environ({"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}):
         try:
             from torch.distributed import run
         except Exception as error:
             raise DeviceUnavailableError(f"torch cannot be imported ({describe(error)}). Reinstall it.") from error
     return run
-
-
-@contextmanager
-def _setting(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.environ.pop(name, None)
-        os.environ.update(before)
