@@ -1,7 +1,7 @@
 """Accelerate's two data loaders, with batches that pass through `Device.to` and end in a step mark.
 
-The originals broadcast generator states and whole batches through the backend, which may take no host tensor, or round
-integers. Here those travel between the hosts.
+Accelerate broadcasts generator states and whole batches through the device's backend, which may refuse CPU tensors or
+round integers. These loaders send them between the hosts instead.
 """
 
 from __future__ import annotations
@@ -14,17 +14,18 @@ import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import concatenate, find_batch_size
 
+from accelerators.integrations._batches import device_batches
 from accelerators.integrations._huggingface.state import current_group
 
 
 def adapt(loader: Any, rng_types: list[str]) -> Any:
-    """The counterpart of a loader that Accelerate has prepared."""
+    """Turn a loader that Accelerate has prepared into ours, with the same attributes."""
     if not isinstance(loader, (DataLoaderShard, DataLoaderDispatcher)):
         return loader
     adapted: Any = object.__new__(DeviceShard if isinstance(loader, DataLoaderShard) else DeviceDispatcher)
     vars(adapted).update(vars(loader), rng_types=None, shared_generators=rng_types)
     if isinstance(adapted, DeviceShard):
-        # Already now, for accelerate.skip_first_batches(), whose result is a plain loader that shares the sampler.
+        # Before the first loop, because skip_first_batches() returns a plain loader that shares only the sampler.
         adapted.share_generators(set(rng_types) & {"generator"})
     return adapted
 
@@ -35,8 +36,12 @@ class DeviceShard(DataLoaderShard):  # type: ignore[misc]
     device: torch.device | None
 
     def __iter__(self) -> Iterator[Any]:
+        device, move = current_group().device, self.device is not None
+        return device_batches(device, self._host_batches(), move=move, non_blocking=self._non_blocking)
+
+    def _host_batches(self) -> Iterator[Any]:
         self.share_generators(set(self.shared_generators))
-        device, batches = current_group().device, super().__iter__()
+        batches = super().__iter__()
         while True:
             # Without a device the base class moves nothing, so the batch is still on the host to be checked.
             target, self.device = self.device, None
@@ -46,14 +51,13 @@ class DeviceShard(DataLoaderShard):  # type: ignore[misc]
                 return
             finally:
                 self.device = target
-            yield batch if target is None else device.to(batch, non_blocking=self._non_blocking)
-            device.mark_step()
+            yield batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (DeviceShard, *super().__reduce__()[1:])
 
     def share_generators(self, kinds: set[str]) -> None:
-        """Ranks that shuffled differently would overlap."""
+        """Give every rank the generators of rank 0, since the shares of ranks that shuffle differently overlap."""
         group, generator = current_group(), self.synchronized_generator
         if group.world_size == 1:
             return
@@ -71,7 +75,9 @@ class DeviceDispatcher(DataLoaderDispatcher):  # type: ignore[misc]
     iteration: int
 
     def __iter__(self) -> Iterator[Any]:
-        device = current_group().device
+        return device_batches(current_group().device, self._host_batches(), non_blocking=self._non_blocking)
+
+    def _host_batches(self) -> Iterator[Any]:
         self.begin()
         self.set_epoch(self.iteration)
         wholes = self._whole_batches()
@@ -84,8 +90,7 @@ class DeviceDispatcher(DataLoaderDispatcher):  # type: ignore[misc]
                 self.end_of_dataloader, self.remainder = True, find_batch_size(whole)
                 self._update_state_dict()
             if index >= self.skip_batches:
-                yield device.to(self._own_slice(whole, first), non_blocking=self._non_blocking)
-                device.mark_step()
+                yield self._own_slice(whole, first)
         self.iteration += 1
         self.end()
 

@@ -11,6 +11,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.wrappers import _FabricDataLoader
 
 from accelerators import Device
+from accelerators.integrations._batches import device_batches
 from accelerators.integrations._lightning.strategy import SharedStrategy
 
 
@@ -27,9 +28,7 @@ class DeviceLoader(_FabricDataLoader):
         return self._target
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in super().__iter__():
-            yield batch if self._target is None else self._mover.to(batch, non_blocking=True)
-            self._mover.mark_step()
+        return device_batches(self._mover, super().__iter__(), move=self._target is not None, non_blocking=True)
 
 
 def extend_fabric() -> None:
