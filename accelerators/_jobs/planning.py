@@ -16,7 +16,7 @@ _MOST_TRIED = 64
 def device_for_job(name: str | None, *, several: bool) -> Device:
     """The device that each rank will choose. A job of several ranks never falls back to the CPU."""
     with warnings.catch_warnings():
-        # A single rank gives the warning itself.
+        # A job of one rank may fall back, and that rank gives the warning itself.
         warnings.simplefilter("error" if several else "ignore", FallbackWarning)
         try:
             return get_device(name, host=Host.current())
@@ -28,7 +28,7 @@ def device_for_job(name: str | None, *, several: bool) -> Device:
 
 
 def default_count(device: Device, *, on_cpu: int) -> int:
-    """A rank for every device, but as few as show several ranks at work where the CPU does the computing."""
+    """One rank for each device. The CPU gets `on_cpu`, and a simulated device the smallest job of several ranks."""
     probe = device.probe()
     if probe.simulated:
         return fewest_several(device) or 1
@@ -51,7 +51,7 @@ def require_placeable(device: Device, count: int, nodes: int = 1, node_rank: int
     for local_rank in range(count):
         ranks = Ranks(node_rank * count + local_rank, nodes * count, local_rank, count, node_rank)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # The ranks give them.
+            warnings.simplefilter("ignore")  # Each rank gives these warnings itself.
             physical = device.place(ranks).physical
         if physical is not None and holders.setdefault(physical, local_rank) != local_rank:
             raise PlacementError(

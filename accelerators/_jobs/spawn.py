@@ -24,7 +24,7 @@ def run_ranks(
     stderr: IO[Any] | None = None,
 ) -> list[int]:
     """Each rank's exit status. However this ends, no rank is left running."""
-    # Whatever launched this process must not pass for the launcher of these ranks, or for the server of their store.
+    # This process may have been started by a launcher. The ranks must ignore its variables, and start their own store.
     shared = {**os.environ, **env, "ACCELERATORS_LAUNCHER": "env", "TORCHELASTIC_USE_AGENT_STORE": "False"}
     if count > 1:
         shared.setdefault("OMP_NUM_THREADS", "1")

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    """With torchrun's own parser, since only it knows where its options end and the script's begin."""
+    """Parse with torchrun's own parser, since only it knows where its options end and the script's begin."""
     ours = argparse.ArgumentParser(add_help=False)
     add_arguments(ours)
     parser = argparse.ArgumentParser(

@@ -25,7 +25,7 @@ _TIMEOUT_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def parser() -> argparse.ArgumentParser:
-    """torchrun's, but leaving None where neither an option nor its PET_ variable is given."""
+    """torchrun's parser, changed to give None for our options when neither they nor their PET_ variables are set."""
     found: argparse.ArgumentParser = _torchrun().get_args_parser()
     found.set_defaults(**{name: None for name in _OURS_TO_FILL if f"PET_{name.upper()}" not in os.environ})
     return found
@@ -75,7 +75,7 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
     seconds = _seconds_to_save(arguments)
     relay = Relay(seconds, wrapped=arguments.no_python)
     arguments.nproc_per_node = str(count)
-    # A launcher that was forced for this process must not hide torchrun from the ranks.
+    # If ACCELERATORS_LAUNCHER names this process's launcher, the ranks would inherit it and ignore torchrun.
     forced = {"ACCELERATORS_LAUNCHER": "torchrun"} if "ACCELERATORS_LAUNCHER" in os.environ else {}
     with ExitStack() as stack:
         stack.enter_context(temporary_environ({**forced, **variables}))
