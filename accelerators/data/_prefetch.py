@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Prefetcher:
     def __init__(self, device: Driver, depth: int) -> None:
         self._device, self._depth = device, depth
-        self._module: Any = getattr(torch, device.device_type, None)
+        self._module = cast(Any, getattr(torch, device.device_type, None))
         # A stack that compiles for each shape orders its copies itself, and its streams may refuse to be used.
         eager = device.device_type != "cpu" and device.async_copies and not device.static_shapes
         self.pins = eager and all(hasattr(self._module, name) for name in ("Stream", "stream", "current_stream"))

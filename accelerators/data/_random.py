@@ -104,7 +104,7 @@ def _put_numpy(state: Any) -> None:
         ctypes.memmove(address, words, min(len(words), _MT19937_BYTES))
         if spare is not None:
             parts: Any = numpy.random.get_state()
-            numpy.random.set_state((*parts[:3], 1, spare))
+            numpy.random.set_state((parts[0], parts[1], parts[2], 1, spare))
 
 
 def _numpy_address() -> int | None:

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, IterDataPipe, get_worker_info, graph_se
 
 from accelerators.data._plan import Layout
 from accelerators.data._random import Continued, Seeded, derive_seed
-from accelerators.data._samplers import set_epoch
+from accelerators.data._samplers import nested_samplers, set_epoch
 from accelerators.data._source import START, Cursor, Source, Step, checksum, count_rows, length_of
 from accelerators.data._workers import Workers, unchanged
 from accelerators.errors import ArgumentError
@@ -61,7 +61,7 @@ class StreamSource(Source):
 
     def describe(self) -> dict[str, Any]:
         unit = "samples of a stream" if self._reader.collates else "items of a stream"
-        return {"unit": unit, "length": length_of(self._reader.dataset), "workers": self._copies}
+        return {"unit": unit, "length": length_of(self._reader.dataset), "num_workers": self._copies}
 
     def read(self, seed: int, epoch: int, cursor: Cursor) -> Generator[Step, None, None]:
         offset, marks = cursor["offset"], cursor.get("marks") or [None] * self._copies
@@ -103,7 +103,7 @@ class StreamSource(Source):
         marks = cursor.get("marks") or [None] * self._copies
         has_state = any(mark and mark["state"] is not None for mark in marks)
         if len(marks) != self._copies:
-            problem = f"with {len(marks)} workers, each with its own part of the stream. Use as many to end this epoch"
+            problem = f"with another number of workers ({len(marks)}), which split the stream. Use that many"
         elif other_rank and (has_state or len(marks) > 1):
             problem = "by another rank, which reads another stream. Save and load each rank's own, as Checkpoints does"
         elif has_state and not self._reader.stateful:
@@ -148,10 +148,11 @@ class _Reader:
     def _read(self, seed: int, epoch: int, mark: _Mark | None) -> Iterator[Step]:
         finished, self._finished_epoch = self._finished_epoch, None
         if self.stateful:
-            if not self._first_state:
-                self._first_state.append(copy.deepcopy(self.dataset.state_dict()))
-            elif mark is None:
-                self.dataset.load_state_dict(copy.deepcopy(self._first_state[0]))
+            with Seeded(derive_seed("state", seed, self.own_rank)):
+                if not self._first_state:
+                    self._first_state.append(copy.deepcopy(self.dataset.state_dict()))
+                elif mark is None:
+                    self.dataset.load_state_dict(copy.deepcopy(self._first_state[0]))
         if mark and mark["epoch"] != epoch:
             if finished != mark["epoch"]:
                 # Let the stream end the last epoch itself. A state taken after its end could mean "nothing is left".
@@ -161,13 +162,13 @@ class _Reader:
             mark = None
         samples, generators = self._open(seed, epoch, mark)
         if mark is None:
-            mark = {"epoch": epoch, "read": 0, "skip": 0, "state": None}
+            with generators:
+                head = list(islice(samples, 1))
+            samples = chain(head, samples)
+            mark = {"epoch": epoch, "read": 0, "skip": 0, "state": None, "first": checksum(head)}
             if self.stateful:
                 # In case the first step is also the last. Before its first sample, a state may be the last epoch's.
-                with generators:
-                    head = list(islice(samples, 1))
                 mark |= {"skip": -len(head), "state": self._state(generators)}
-                samples = chain(head, samples)
         size, first = self.layout.step_size, True
         collate_seed = derive_seed("collate", seed, epoch, self._job.rank, _worker()[0])
         while True:
@@ -197,6 +198,10 @@ class _Reader:
         skip, state = (mark["skip"], mark["state"]) if mark else (0, None)
         generators = Continued(derive_seed("stream", seed, epoch, self.own_rank, worker), state[1] if state else None)
         with generators:
+            if isinstance(dataset, DataLoader):
+                for each in nested_samplers(dataset):
+                    if isinstance(getattr(each, "generator", None), torch.Generator):
+                        each.generator.manual_seed(derive_seed("order", seed, epoch, self.own_rank))
             set_epoch(dataset, epoch)
             if isinstance(dataset, IterDataPipe):
                 # What a DataLoader does for the pipe's sharding_filter() and shuffle().
@@ -206,11 +211,19 @@ class _Reader:
             if state:
                 dataset.load_state_dict(copy.deepcopy(state[0]))
             samples = _once(iter(dataset))
-            skipped = sum(1 for _ in islice(samples, skip))
+            head = list(islice(samples, min(skip, 1)))
+            skipped = len(head) + sum(1 for _ in islice(samples, skip - len(head)))
         if mark and skipped < skip:
             raise ArgumentError(
                 f"The stream ended after {mark['read'] - skip + skipped} samples, but the loader's state had read "
                 f"{mark['read']}. Use the same data, or leave the loader out of the restored state."
+            )
+        if mark and not state and checksum(head) != mark["first"]:
+            warnings.warn(
+                f"The stream starts epoch {epoch} with another sample than when the loader's state was saved, so "
+                "skipping may repeat some samples and miss others. Give it state_dict() and load_state_dict(), or let "
+                "its order depend only on set_epoch() and the global generators.",
+                stacklevel=1,
             )
         return samples, generators
 

@@ -30,7 +30,9 @@ from support.data import (
     stored,
 )
 
-pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:Epoch .* had no batch")]
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:Epoch .* had no batch", "ignore:Doubling has an __iter__"
+)
 
 
 class Doubling(DataLoader):
@@ -79,10 +81,9 @@ REPEATING = {
 BY_BATCH = {
     "buckets": lambda length, size, drop: DataLoader(Noisy(length), batch_sampler=Buckets(length)),
     "unbatched": lambda length, size, drop: DataLoader(Columns(length), None, sampler=[[i] for i in range(length)]),
-    "subclass": lambda length, size, drop: Doubling(Noisy(length), 2, shuffle=True),
+    "subclass": lambda length, size, drop: Doubling(Noisy(length), 2, shuffle=True, generator=torch.Generator()),
 }
 KINDS = BY_SAMPLE | REPEATING | BY_BATCH
-pytestmark.append(pytest.mark.filterwarnings("ignore:Doubling has an __iter__"))
 
 lengths, sizes, world_sizes = st.integers(1, 30), st.integers(1, 4), st.integers(1, 4)
 few = settings(max_examples=10, phases=[Phase.generate])  # Every case is small, so shrinking only costs time.
@@ -105,6 +106,7 @@ def samples_of(loaders, limit=None):
     return list(chain(*steps_of(loaders, limit)))
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore::accelerators.errors.RecompileWarning")
 @pytest.mark.parametrize("kind", [*BY_SAMPLE, *BY_BATCH])
 @few
@@ -193,6 +195,7 @@ def test_a_resume_loads_no_sample_that_it_skips(kind):
     assert sorted(seen + original.dataset.loaded) == list(range(20))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", KINDS)
 def test_break_starts_the_epoch_again_and_keeps_the_place_for_a_save(kind):
     unbroken, loaders = job(kind, 12, 2, 1), job(kind, 12, 2, 1)
