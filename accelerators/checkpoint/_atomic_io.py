@@ -31,8 +31,8 @@ class OverwriteError(Exception):
 
     def __init__(self, cause: BaseException, copy: object) -> None:
         super().__init__(
-            f"{reason(cause)}. The storage cannot rename, so an earlier file there may be damaged, but the new one is "
-            f"whole as {copy}. Copy that into place."
+            f"{reason(cause)}. The new file could not be renamed into place, so an earlier one may be damaged, but "
+            f"it is whole as {copy}. Copy that into place."
         )
 
 
@@ -134,11 +134,16 @@ def _replacing_remote(filesystem: Any, name: str) -> Iterator[BinaryIO]:
         kind = "unknown"
     if kind == "directory":
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    if kind == "unknown" or (kind is None and not renames):
+    if kind == "unknown":
+        with filesystem.transaction, filesystem.open(name, "wb") as file:
+            yield file
+        return
+    if kind is None and not renames:
         with upload(filesystem, name) as file:
             yield file
         return
 
+    cannot_move = (NotImplementedError, OSError if renames else PermissionError)
     partial = posixpath.join(posixpath.dirname(name), f".{uuid.uuid4().hex[:12]}.partial")
     with upload(filesystem, partial) as file:
         yield file
@@ -146,7 +151,7 @@ def _replacing_remote(filesystem: Any, name: str) -> Iterator[BinaryIO]:
         try:
             # fsspec's own mv is a copy and a delete that would take the names for glob patterns.
             (filesystem.mv if renames else filesystem.cp_file)(partial, name)
-        except (NotImplementedError, OSError):
+        except cannot_move:
             with filesystem.open(partial, "rb") as source, filesystem.open(name, "wb") as target:
                 shutil.copyfileobj(source, target, PORTION)
     except Exception as error:

@@ -7,7 +7,7 @@ import posixpath
 import re
 import threading
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -47,8 +47,7 @@ class Folder:
         self.is_local = isinstance(place, Path)
         self._filesystem: Any = LocalFileSystem() if isinstance(place, Path) else place.filesystem
         self._root = place.as_posix() if isinstance(place, Path) else place.name
-        # Only fsspec's asynchronous file systems, the object stores, are sure to serve several threads at once.
-        self._lock_for_reading = nullcontext() if self._filesystem.async_impl else threading.Lock()
+        self._lock = threading.Lock()
 
     def show(self, step: int) -> str:
         return posixpath.join(self.location, step_name(step))
@@ -93,8 +92,12 @@ class Folder:
         return cast(BinaryIO, self._filesystem.open(self._path(name), "rb"))
 
     def read(self, name: str, start: int, end: int) -> bytes:
-        with self._lock_for_reading:
+        # Only fsspec's asynchronous file systems, the object stores, are sure to serve several threads at once.
+        if self._filesystem.async_impl:
             return cast(bytes, self._filesystem.cat_file(self._path(name), start=start, end=end))
+        with self._lock, self.open(name) as file:
+            file.seek(start)
+            return file.read(end - start)
 
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import functools
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Mapping, MutableMapping, MutableSequence
+from collections.abc import Mapping, MutableMapping, MutableSequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,48 +11,45 @@ import torch
 
 from accelerators.checkpoint._entries import Entries, Entry, ModuleState, Path, dotted, is_stateful
 from accelerators.checkpoint._manifest import DamageError
-from accelerators.checkpoint._metadata import Span
-from accelerators.checkpoint._pieces import Locator, Piece, Shape, is_dense, is_sharded, laid_out_like, local_part
+from accelerators.checkpoint._pieces import is_dense, is_sharded
 from accelerators.checkpoint._ranks import Peers
 from accelerators.checkpoint._reader import StepReader
 from accelerators.checkpoint._save import RUN_RECORD, rank_record
 from accelerators.checkpoint._snapshot import digest
+from accelerators.checkpoint._values import Later, Values, listed
 from accelerators.errors import ArgumentError, CheckpointError
 from accelerators.protocol import Device, Loader
 
-Later = Callable[[], Any]
-"""Reads and returns a value. Planning makes these, and nothing calls one until every check has passed."""
-
 # These choose the kernels of this device, or spell names as this wrapper does, so the current ones stay.
 _LOCAL_OPTIONS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
-_MOST_NAMES_LISTED = 5
 
 
 class Restore:
     """Making one compares the state with the step, and changes nothing."""
 
     def __init__(self, peers: Peers, device: Device, reader: StepReader, state: Mapping[str, Any], step: int) -> None:
-        self.spans: list[Span] = sorted(reader.index.values.values())[peers.rank :: peers.world_size]
-        """What this rank must verify."""
-        self.warnings: list[str] = []
         self._peers, self._device, self._reader, self._step = peers, device, reader, step
-        self._locator = Locator()
         self._entries = Entries(state)
-        self._filled: dict[int, str] = {}
         self._undoable: list[tuple[Entry, Later, Any]] = []
         self._changes: list[Later] = []
 
         self._run = reader.value(RUN_RECORD)
         self._same_size = self._run["world_size"] == peers.world_size
         self._record = reader.value(rank_record(peers.rank if self._same_size else 0))
+        own = rank_record(peers.rank) if self._same_size else None
+        self._values = Values(peers.task, device, reader, own, self._record["aliases"])
+        self.warnings = self._values.warnings
         outlines = self._run["outlines"] | self._record["outlines"]
         names = [entry.name for entry in self._entries.all]
         if missing := [name for name in names if name not in outlines]:
-            raise self._mismatch(f"it has no {_listed(missing)}, only {_listed(outlines)}")
+            raise self._values.mismatch(f"it has no {listed(missing)}, only {listed(outlines)}")
         if unused := [name for name in outlines if name not in names]:
-            self.warnings.append(f"Step {step} also holds {_listed(unused)}, which the state lacks and did not get.")
+            self.warnings.append(f"Step {step} also holds {listed(unused)}, which the state lacks and did not get.")
         for entry in self._entries.all:
             self._plan(entry, outlines[entry.name])
+        # The small values that only other programs read are verified too, each by one rank.
+        self.spans = self._values.spans + sorted(reader.index.values.values())[peers.rank :: peers.world_size]
+        """What this rank must verify."""
 
     def apply(self) -> None:
         """Objects without tensors go first: a loader or the like may refuse its state, and these can be put back."""
@@ -100,42 +94,44 @@ class Restore:
         )
         differing = [entry.name for entry in self._entries.all if entry.name in self._run["differing"]]
         if differing and not self._same_size:
-            warning += f" The ranks differed in {_listed(differing)}, and all now have rank 0's."
+            warning += f" The ranks differed in {listed(differing)}, and all now have rank 0's."
         self.warnings.append(warning)
 
     def _plan(self, entry: Entry, outline: dict[str, Any]) -> None:
-        self._places: dict[str, str] = outline["tensors"]
+        self._values.places = outline["tensors"]
         stored, value = outline["value"], entry.value
         if isinstance(value, torch.optim.Optimizer) != (outline["kind"] == "optimizer"):
-            raise self._mismatch(f"its {entry.name!r} is of the kind {outline['kind']!r}, not a {type(value).__name__}")
+            raise self._values.mismatch(
+                f"its {entry.name!r} is of the kind {outline['kind']!r}, not a {type(value).__name__}"
+            )
         if entry.name in self._entries.modules:
             self._plan_module(entry, self._entries.modules[entry.name], stored)
         elif isinstance(value, torch.optim.Optimizer):
             self._plan_optimizer(entry, stored, outline["class"])
         elif is_stateful(value):
             self._plan_object(entry, stored)
-        elif is_dense(value) and entry.name in self._places:
-            self._changes.append(self._fill(entry.name, value))
+        elif is_dense(value) and entry.name in self._values.places:
+            self._changes.append(self._values.fill(entry.name, value))
         elif isinstance(entry.parent, (MutableMapping, MutableSequence)):
-            later = self._rebuild(stored, value, entry.path, fill=True)
+            later = self._values.rebuild(stored, value, entry.path, in_place=True)
             self._changes.append(lambda: entry.parent.__setitem__(entry.key, later()))
         else:
             raise ArgumentError(f"{entry.name!r} is in a {type(entry.parent).__name__}, so it cannot be replaced.")
 
     def _plan_module(self, entry: Entry, state: ModuleState, stored: Any) -> None:
-        self._require_keys(entry.name, stored, state.values)
+        self._values.require_keys(entry.name, stored, state.values)
         if extra := [key for key in stored if key not in state.values]:
-            raise self._mismatch(f"its {entry.name!r} has {_listed(extra)}, which the module lacks")
+            raise self._values.mismatch(f"its {entry.name!r} has {listed(extra)}, which the module lacks")
         live = {id(tensor) for tensor in (*state.module.parameters(), *state.module.buffers())}
         others = {}
         for key, value in state.values.items():
             name = dotted((*entry.path, key))
-            if is_dense(value) and name not in self._places:
-                raise self._mismatch(f"its {name} is not a dense tensor")
+            if is_dense(value) and name not in self._values.places:
+                raise self._values.mismatch(f"its {name} is not a dense tensor")
             if is_dense(value) and (id(value) in live or is_sharded(value)):
-                self._changes.append(self._fill(name, value))
+                self._changes.append(self._values.fill(name, value))
             else:
-                others[state.keys[key]] = self._rebuild(stored[key], value, (*entry.path, key))
+                others[state.keys[key]] = self._values.rebuild(stored[key], value, (*entry.path, key))
 
         def load() -> None:
             state.state_dict.update({key: later() for key, later in others.items()})
@@ -156,9 +152,9 @@ class Restore:
             # torch's schedulers gain and lose private attributes from one release to the next.
             is_scheduler = isinstance(value, torch.optim.lr_scheduler.LRScheduler)
             wanted = [key for key in current if not (is_scheduler and (key.startswith("_") or key == "verbose"))]
-            self._require_keys(entry.name, stored, wanted)
-        later = self._rebuild(stored, pattern, entry.path)
-        if self._places and not isinstance(value, Loader):
+            self._values.require_keys(entry.name, stored, wanted)
+        later = self._values.rebuild(stored, pattern, entry.path)
+        if self._values.places and not isinstance(value, Loader):
             self._changes.append(lambda: value.load_state_dict(later()))
         else:
             self._undoable.append((entry, later, copy.deepcopy(current)))
@@ -167,11 +163,13 @@ class Restore:
         optimizer, known = entry.value, self._entries.parameter_names(entry)
         groups, stored_groups = optimizer.param_groups, stored["param_groups"]
         if len(groups) != len(stored_groups):
-            raise self._mismatch(f"its {entry.name!r} has {len(stored_groups)} parameter groups, not {len(groups)}")
+            raise self._values.mismatch(
+                f"its {entry.name!r} has {len(stored_groups)} parameter groups, not {len(groups)}"
+            )
         if kind != type(optimizer).__name__:
             difference = f"{entry.name!r} was saved from a {kind}, but is a {type(optimizer).__name__}"
             if optimizer.defaults.keys() - stored_groups[0].keys() - _LOCAL_OPTIONS:
-                raise self._mismatch(difference)
+                raise self._values.mismatch(difference)
             self.warnings.append(f"{difference}.")
 
         parameters: list[torch.Tensor] = []
@@ -181,7 +179,7 @@ class Restore:
             for parameter in group["params"]:
                 names = known[id(parameter)]
                 if not (found := [pair for pair in names if pair[0] in left]):
-                    raise self._mismatch(f"group {index} of its {entry.name!r} lacks {names[0][0]!r}")
+                    raise self._values.mismatch(f"group {index} of its {entry.name!r} lacks {names[0][0]!r}")
                 name, full_name = found[0]
                 left.discard(name)
                 if name in stored["state"]:
@@ -189,14 +187,14 @@ class Restore:
                     states[len(parameters)] = self._plan_state(stored["state"][name], path, parameter, full_name)
                 parameters.append(parameter)
             if left:
-                raise self._mismatch(f"group {index} of its {entry.name!r} also has {_listed(sorted(left))}")
+                raise self._values.mismatch(f"group {index} of its {entry.name!r} also has {listed(sorted(left))}")
             saved = {key: value for key, value in stored_group.items() if key not in _LOCAL_OPTIONS}
             current = {key: group[key] for key in saved if key in group}
-            later = self._rebuild(saved, current, (*entry.path, "param_groups", index))
+            later = self._values.rebuild(saved, current, (*entry.path, "param_groups", index))
             options.append((group | {"params": list(range(first, len(parameters)))}, later))
         named = {name for group in stored_groups for name in group["params"]}
         unnamed = {key: value for key, value in stored["state"].items() if key not in named}
-        rest = self._rebuild({**stored, "state": unnamed, "param_groups": None}, None, entry.path)
+        rest = self._values.rebuild({**stored, "state": unnamed, "param_groups": None}, None, entry.path)
 
         def load() -> None:
             loaded = {number: later() for number, later in states.items()}
@@ -215,148 +213,17 @@ class Restore:
     def _plan_state(self, stored: Any, path: Path, parameter: torch.Tensor, parameter_name: str) -> Later:
         """One parameter's state in an optimizer, which needs no step to have been taken."""
         if not isinstance(stored, Mapping):
-            return self._rebuild(stored, None, path)
+            return self._values.rebuild(stored, None, path)
         weights, laters = self._reader.index.tensors.get(parameter_name), {}
         for key, value in stored.items():
-            if (name := dotted((*path, str(key)))) not in self._places:
-                laters[key] = self._rebuild(value, None, (*path, str(key)))
+            if (name := dotted((*path, str(key)))) not in self._values.places:
+                laters[key] = self._values.rebuild(value, None, (*path, str(key)))
                 continue
-            _, shape, dtype = self._stored(name)
+            _, shape, dtype = self._values.stored(name)
             if shape and weights and dtype == weights.properties.dtype:
                 dtype = parameter.dtype
             # Scalars such as `step` stay on the host, and the optimizer moves those that it wants on the device.
-            laters[key] = self._create(name, parameter, dtype) if shape else self._create(name, None, place="cpu")
+            laters[key] = (
+                self._values.create(name, parameter, dtype) if shape else self._values.create(name, None, place="cpu")
+            )
         return lambda: {key: later() for key, later in laters.items()}
-
-    def _rebuild(self, stored: Any, current: Any, path: Path, fill: bool = False) -> Later:
-        """An outline with its tensors put back. `current` lends the layout of tensors and the type of containers."""
-        if stored is None and (name := dotted(path)) in self._places:
-            if not is_dense(current):
-                return self._create(name, None, place=self._places[name])
-            if current.numel() == 0 and not is_sharded(current):  # It has yet to get its shape.
-                return self._create(name, current)
-            if fill:
-                return self._fill(name, current)
-            self._require_fit(name, self._locator.piece(name, current))
-            return self._create(name, current)
-        if isinstance(stored, dict):
-            known = current if isinstance(current, Mapping) else {}
-            if fill:
-                self._require_keys(dotted(path), stored, [key for key, value in known.items() if is_dense(value)])
-            items = {
-                key: self._rebuild(value, known.get(key), (*path, str(key)), fill) for key, value in stored.items()
-            }
-            return lambda: _mapping_like(current, stored, {key: later() for key, later in items.items()})
-        if type(stored) in (list, tuple):
-            if not any(value is None or isinstance(value, (dict, list, tuple)) for value in stored):
-                return functools.partial(_sequence_like, current, stored, list(stored))
-            alike = isinstance(current, (list, tuple, deque)) and len(current) == len(stored)
-            laters = [
-                self._rebuild(value, current[index] if alike else None, (*path, index), fill)
-                for index, value in enumerate(stored)
-            ]
-            return lambda: _sequence_like(current, stored, [later() for later in laters])
-        return lambda: stored
-
-    def _fill(self, name: str, tensor: torch.Tensor) -> Later:
-        piece = self._locator.piece(name, tensor)
-        self._require_fit(name, piece)
-        source, first = self._stored(name)[0], self._filled.setdefault(id(tensor), name)
-        if first != name:
-            if self._stored(first)[0] != source:
-                self.warnings.append(
-                    f"{name} is tied to {first}, but was not in step {self._step}. Both get the latter."
-                )
-            return lambda: tensor
-        self.spans += self._reader.spans(source, piece)
-
-        def fill() -> torch.Tensor:
-            local = local_part(tensor)
-            if local.is_cpu:
-                self._reader.read(source, piece, piece.within(local))
-                torch.autograd.graph.increment_version(local)
-            else:
-                local.copy_(self._upload(self._read(source, piece, tuple(local.shape)), local.device))
-            return tensor
-
-        return fill
-
-    def _create(
-        self, name: str, model: torch.Tensor | None, dtype: torch.dtype | None = None, place: str = "device"
-    ) -> Later:
-        """A new tensor, on the device and in the layout of `model` if there is one, and otherwise at `place`."""
-        source, shape, stored_dtype = self._stored(name)
-        if model is None:
-            piece = Piece.all_of(shape, stored_dtype)
-            self.spans += self._reader.spans(source, piece)
-            send = {"cpu": _unchanged, "numpy": torch.Tensor.numpy, "device": self._device.to}[place]
-            return lambda: send(self._read(source, piece, shape))  # type: ignore[operator]
-        piece, padded, wrap = laid_out_like(name, model, shape, self._locator)
-        piece = dataclasses.replace(piece, dtype=dtype or stored_dtype)
-        self.spans += self._reader.spans(source, piece)
-        return lambda: wrap(self._upload(self._read(source, piece, padded), local_part(model).device))
-
-    def _read(self, source: str, piece: Piece, padded: Shape) -> torch.Tensor:
-        host = (torch.empty if padded == piece.sizes else torch.zeros)(padded, dtype=piece.dtype, device="cpu")
-        self._reader.read(source, piece, piece.within(host))
-        return host
-
-    def _upload(self, host: torch.Tensor, target: torch.device) -> torch.Tensor:
-        # Device.to refuses values that the device's narrower dtypes would change.
-        return (self._device.to(host) if target.type == self._device.device_type else host).to(target)
-
-    def _stored(self, name: str) -> tuple[str, Shape, torch.dtype]:
-        """The name under which this rank's version of a tensor is stored, and its whole shape and dtype."""
-        tensors = self._reader.index.tensors
-        name = self._record["aliases"].get(name, name)
-        own = f"{rank_record(self._peers.rank)}.{name}"
-        source = own if self._same_size and own in tensors else name
-        if source not in tensors:
-            raise DamageError(f"it lacks {name}")
-        return source, tuple(tensors[source].size), tensors[source].properties.dtype
-
-    def _require_fit(self, name: str, piece: Piece) -> None:
-        _, shape, dtype = self._stored(name)
-        if shape != piece.whole:
-            raise self._mismatch(f"its {name} has the shape {shape}, not {piece.whole}")
-        if not torch.can_cast(dtype, piece.dtype):
-            raise self._mismatch(f"its {name} is {dtype}, which {piece.dtype} cannot hold")
-
-    def _require_keys(self, name: str, stored: Any, keys: Collection[Any]) -> None:
-        if not isinstance(stored, Mapping):
-            raise self._mismatch(f"its {name!r} is not a state dict")
-        if missing := [key for key in keys if key not in stored]:
-            raise self._mismatch(f"its {name!r} lacks {_listed(missing)}")
-
-    def _mismatch(self, difference: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self._peers.task}: {difference}. Nothing was changed. Build the state as the saved run did, leave the "
-            "entry out, or use another folder."
-        )
-
-
-def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
-
-
-def _mapping_like(current: Any, stored: dict[Any, Any], items: dict[Any, Any]) -> Any:
-    """A `defaultdict` or the like is stored as a dict, and gets its type back from the value that it replaces."""
-    if isinstance(current, MutableMapping) and type(current) not in (dict, OrderedDict, Counter):
-        rebuilt = copy.copy(current) if isinstance(current, dict) else copy.deepcopy(current)
-        rebuilt.clear()
-        rebuilt.update(items)
-        return rebuilt
-    return type(stored)(items)
-
-
-def _sequence_like(current: Any, stored: Any, elements: list[Any]) -> Any:
-    if isinstance(current, deque):
-        return deque(elements, current.maxlen)
-    if hasattr(current, "_make") and len(current) == len(elements):
-        return current._make(elements)
-    return type(stored)(elements)
-
-
-def _listed(names: Collection[Any]) -> str:
-    more = len(names) - _MOST_NAMES_LISTED
-    return ", ".join(map(repr, list(names)[:_MOST_NAMES_LISTED])) + (f" and {more} more" if more > 0 else "")

@@ -23,6 +23,7 @@ from accelerators.checkpoint._restore import Restore
 from accelerators.checkpoint._save import Reusable, Save
 from accelerators.distributed.group import TorchGroup
 from accelerators.errors import ArgumentError, CheckpointError
+from accelerators.plugin_utils import skipped_in_dry_run
 from accelerators.protocol import Device, Group
 from accelerators.registry import get_device
 
@@ -48,11 +49,7 @@ class Run:
         step = operator.index(step)
         with torch.inference_mode(False), torch.no_grad():
             save = Save(peers, device, state)
-            if device.dry_run:
-                warnings.warn(
-                    f"Step {step} was not written: this run only extracts graphs, so its numbers are garbage.",
-                    stacklevel=_USER,
-                )
+            if skipped_in_dry_run(device, self._folder.show(step)):
                 return
             self._check_folder(peers, must_write=True)
             is_new, warning = peers.first(lambda: self._make_room(step))

@@ -72,7 +72,7 @@ class Save:
             "outlines": {name: snapshot.outlines[name] for name in self._own_outlines},
             "aliases": snapshot.aliases,
         }
-        values = {own: record}
+        values: dict[str, Any] = {own: record}
         if peers.rank == 0:
             run = {"world_size": peers.world_size, "outlines": snapshot.outlines, "differing": self._differing}
             values |= {RUN_RECORD: run, **snapshot.values}

@@ -12,20 +12,21 @@ from typing import Any, BinaryIO
 
 import torch
 
+from accelerators._ops.shards import row_shard
 from accelerators.checkpoint._staging import stage_to_cpu
 
 PICKLE_PROTOCOL = 2  # The one that weights_only=True reads.
 
 
 class PortableState:
-    """Making one rehearses the save with empty tensors, so that what cannot be pickled fails before any copying."""
+    """Making one runs the save once with empty tensors, so that what cannot be pickled fails before any copying."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
         self._on_device: list[torch.Tensor] = []
         self._samples: dict[type, Any] = {}
         self._outline = io.BytesIO()
-        _save(state, self._outline, self._rehearse)
+        _save(state, self._outline, self._with_empty_tensors)
 
     def write(self, file: BinaryIO) -> None:
         staged = stage_to_cpu(self._on_device)
@@ -33,7 +34,7 @@ class PortableState:
         def substitute(obj: Any) -> Any:
             if not _is_on_device(obj):
                 return NotImplemented
-            # An object's __getstate__ can make tensors that the rehearsal never saw.
+            # An object's __getstate__ can make tensors that the first pass never saw.
             return _reduce_as(obj, staged[id(obj)] if id(obj) in staged else obj.detach().cpu())
 
         _save(self._state, file, substitute)
@@ -49,12 +50,14 @@ class PortableState:
             return makers.get(name, name)
         return None
 
-    def _rehearse(self, obj: Any) -> Any:
+    def _with_empty_tensors(self, obj: Any) -> Any:
         if not isinstance(obj, torch.Tensor):
             self._samples.setdefault(type(obj), obj)
             return NotImplemented
         if hasattr(obj, "device_mesh"):
-            raise TypeError("a DTensor is only this rank's shard; save it with torch.distributed.checkpoint")
+            raise TypeError("a DTensor is only this rank's shard; use Checkpoints, or device.full_state_dict(model)")
+        if row_shard(obj):
+            raise TypeError("a parameter is only this rank's shard; use Checkpoints, or device.full_state_dict(model)")
         if _is_on_device(obj):
             self._on_device.append(obj)
         if type(obj) in (torch.Tensor, torch.nn.Parameter) and not obj.is_quantized:

@@ -108,7 +108,8 @@ class Snapshot:
             raise ArgumentError(f"{dotted(path)[:60]}... holds itself, or is nested more than 100 deep. Flatten it.")
         elif isinstance(value, Mapping):
             items = {self._leaf(key, path): self._walk(item, (*path, str(key)), listed) for key, item in value.items()}
-            return type(value)(items) if type(value) in (OrderedDict, Counter) else items
+            kind: Any = type(value) if type(value) in (OrderedDict, Counter) else dict
+            return kind(items)
         elif isinstance(value, (list, tuple, deque)) and not isinstance(value, torch.Size):
             opened = _holds_more_than_values(value)
             elements = [
@@ -178,7 +179,8 @@ def _sample(held: Held, lazy: bool) -> bytes:
 
 
 def _is_array(value: Any) -> bool:
-    return bool(numpy := sys.modules.get("numpy")) and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
 
 
 def _holds_more_than_values(sequence: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,19 +25,22 @@ def stage_to_cpu(tensors: Iterable[torch.Tensor]) -> dict[int, torch.Tensor]:
 
 
 def _storage_of(tensor: torch.Tensor) -> object:
+    if tensor.device.type == "xla" and not torch._is_functional_tensor(tensor):
+        # Without functionalization, as on Neuron, aliases have in common only the lazy tensor behind them.
+        return "xla", sys.modules["torch_xla"]._XLAC._xla_get_tensor_id(tensor)
     # Not data_ptr(), which is 0 for every tensor of a lazy device.
     try:
         storage = tensor.untyped_storage()
     except RuntimeError:
         return id(tensor)
-    # A functionalised tensor, as on XLA, makes up its offset, so a slice cannot be placed.
+    # A functional tensor, as on XLA, does not report its real offset, so a slice is copied on its own.
     if torch._is_functional_tensor(tensor) and tensor.nbytes != storage.nbytes():
         return id(tensor)
     return storage._cdata, tensor.dtype
 
 
 def _sharing(family: list[torch.Tensor], copies: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Views of one buffer, laid out as on the device. XLA makes up its strides, so the outcome is checked."""
+    """The copies as views of one buffer. XLA's strides may not be the real ones, so the result is compared."""
     with suppress(RuntimeError):
         start = min(int(tensor.storage_offset()) for tensor in family)
         buffer = copies[0].new_zeros(max(map(_end, family)) - start)
