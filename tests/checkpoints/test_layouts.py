@@ -9,7 +9,7 @@ import torch
 
 from accelerators import ArgumentError, CheckpointError
 from accelerators.checkpoint import Checkpoints, _writer
-from support.checkpoints import Net, files, numbered, recorded_warnings, train, training_state
+from support.checkpoints import CHECKPOINTS, Net, files, numbered, recorded_warnings, train, training_state
 from support.ranks import PRESETS, on_ranks, results_of_ranks
 
 
@@ -66,9 +66,9 @@ def save_or_restore(folder, saves):
 
 
 def test_another_world_size_gives_each_rank_a_stream_and_one_warning(tmp_path):
-    before = results_of_ranks(save_or_restore, 2, tmp_path, True, preset="cpu")
+    before = results_of_ranks(save_or_restore, 2, tmp_path, True, preset="cpu", preload=CHECKPOINTS)
     ranks, draws, weights, messages = zip(
-        *results_of_ranks(save_or_restore, 3, tmp_path, False, preset="cpu"), strict=True
+        *results_of_ranks(save_or_restore, 3, tmp_path, False, preset="cpu", preload=CHECKPOINTS), strict=True
     )
     torch.testing.assert_close(weights[0], before[0][2])
     assert ranks == (0, 0, 0) and len(set(draws)) == 3
@@ -148,7 +148,7 @@ def save_slowly(folder):
 
 
 def test_a_slow_writer_is_waited_for_beyond_the_timeout_and_at_close(tmp_path):
-    assert results_of_ranks(save_slowly, 2, tmp_path, preset="cpu") == [[1], [1]]
+    assert results_of_ranks(save_slowly, 2, tmp_path, preset="cpu", preload=CHECKPOINTS) == [[1], [1]]
 
 
 @on_ranks("trn1-xla", full="tpu-v4-xla")
@@ -180,3 +180,41 @@ def test_no_rank_runs_a_graph_of_its_own(device, group, tmp_path):
     # Reading a tensor that is still pending would run a graph outside a step mark, on the rank that writes it.
     assert executions() - start == sum(marks)
     assert group.all_gather_object(marks) == [marks] * group.world_size
+
+
+def sharded_in(device, group, layout):
+    net = Net(seed=0 if layout == "replicas" else 1, width=6)
+    if layout == "replicas":
+        return device.shard(net, replicas=2)
+    if layout == "tensor parallel":
+        from torch.distributed.tensor import Replicate
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        mesh = group.mesh(shard=2, tensor=2)
+        parallelize_module(net, mesh["tensor"], {"blocks.1": ColwiseParallel(output_layouts=Replicate())})
+        return device.shard(net, mesh=mesh["shard"])
+    return device.shard(net)
+
+
+@on_ranks(full=("cpu", "trn1-xla"), world_size=4)
+def test_replicas_and_meshes(device, group, tmp_path):
+    layouts = ["replicas", *["tensor parallel"] * ("mesh" in device.capabilities), "sharded"]
+    for leg, layout in enumerate(layouts):
+        state = training_state(sharded_in(device, group, layout), eps=1e-3, foreach=False)
+        assert Checkpoints(tmp_path).restore(state) == (leg or None)
+        Checkpoints(tmp_path).save(train(state, 1, device), leg + 1)
+    Checkpoints(tmp_path).restore(plain := training_state(Net(seed=2, width=6)))
+    expected = train(training_state(Net(width=6), eps=1e-3), len(layouts))
+    torch.testing.assert_close(plain["model"].state_dict(), expected["model"].state_dict())
+
+
+@on_ranks("cpu")
+def test_factored_optimizer_state_is_sharded_as_its_parameter(device, tmp_path):
+    plain = train(training_state(Net(), torch.optim.Adafactor), 1)
+    Checkpoints(tmp_path).save(plain, 1)
+    Checkpoints(tmp_path).restore(sharded := training_state(device.shard(Net(seed=1)), torch.optim.Adafactor))
+    Checkpoints(tmp_path).save(sharded, 2)
+    Checkpoints(tmp_path).restore(again := training_state(Net(seed=2), torch.optim.Adafactor))
+    moments = sharded["optimizer"].state[sharded["model"].module.embed.weight]
+    assert moments["row_var"].placements[0].is_shard(0) and moments["col_var"].placements[0].is_replicate()
+    torch.testing.assert_close(again["optimizer"].state_dict()["state"], plain["optimizer"].state_dict()["state"])

@@ -1,15 +1,21 @@
 """Small states and runs that the checkpoint tests share."""
 
 import copy
+import errno
 import json
+import os
 import warnings
 import zlib
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import nn
 
 from accelerators.checkpoint import Checkpoints
+
+CHECKPOINTS = "torch.distributed.checkpoint"
+"""For `preload`, which saves each forked rank a second."""
 
 
 class Net(nn.Module):
@@ -110,3 +116,35 @@ def recorded_warnings():
         warnings.simplefilter("always")
         yield messages
     messages += [str(each.message) for each in caught if each.category is UserWarning]
+
+
+@contextmanager
+def mounted_bucket():
+    """Make `os` fail as on a mount that has no rename, link, chmod or unnamed files. Yields the mock of rename."""
+
+    def failing(code):
+        return mock.Mock(side_effect=OSError(code, os.strerror(code)))
+
+    def open_named(path, flags, *arguments, real=os.open, **options):
+        unnamed = getattr(os, "O_TMPFILE", -1)
+        return (failing(errno.EOPNOTSUPP) if flags & unnamed == unnamed else real)(path, flags, *arguments, **options)
+
+    rename, denied = failing(errno.ENOSYS), failing(errno.EPERM)
+    with mock.patch.multiple(os, open=open_named, rename=rename, replace=rename, link=denied, chmod=denied):
+        yield rename
+
+
+def format_1_values(rank):
+    """Of every sort that the format has. Never change them: the stored folder holds these."""
+    return {
+        "epoch": 3,
+        "own": {"rank": rank, "total": torch.tensor(rank + 0.5)},
+        "nested": {1: (torch.arange(3), "é"), "empty": {}, "list": [{"half": torch.ones(2, dtype=torch.bfloat16)}]},
+    }
+
+
+def write_format_1(device, group, folder):
+    model = device.shard(Net()) if "shard" in device.capabilities else device.data_parallel(device.to(Net()))
+    checkpoints = Checkpoints(folder)
+    checkpoints.save(train(training_state(model, eps=1e-3), 2, device) | format_1_values(group.rank), 2)
+    checkpoints.wait()
