@@ -16,6 +16,8 @@ from support.ray import offline_env
 from support.slurm import slurm_cluster
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+# These start a cluster or import a framework on each rank, and tests/integrations runs their adapters in CI.
+ON_DEMAND = ("ray", "fabric", "accelerate")
 FENCE = re.compile(r'^(?:<!-- (\w+) -->\n)?```(\w*)(?: title="(.+?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
@@ -39,7 +41,9 @@ def cases():
     for page in PAGES:
         for xla in sorted({block.needs == "xla" for block in blocks(page) if block.runs}):
             name = page.relative_to(REPOSITORY).as_posix() + " on xla" * xla
-            yield pytest.param(page, xla, id=name, marks=[pytest.mark.xla] * xla)
+            yield pytest.param(
+                page, xla, id=name, marks=[pytest.mark.xla] * xla + [pytest.mark.full] * (page.stem in ON_DEMAND)
+            )
 
 
 @pytest.mark.quick
@@ -50,6 +54,9 @@ def test_no_block_escapes(page):
     assert all(block.language in ("python", "bash") for block in found if block.runs)
     assert all(block.needs in ("", "xla", "slurm", "ci") for block in found)
     assert not found or not found[-1].title, "a file that nothing uses"
+    for block in found:
+        if block.language == "python":
+            compile(block.text, page.name, "exec")
 
 
 @pytest.mark.parametrize(("page", "xla"), list(cases()))

@@ -10,12 +10,13 @@ EXTRAS = ("accelerate", "huggingface_hub", "lightning", "peft", "ray", "torch_xl
 COLLECT = f"""
     import sys, pytest
     sys.modules.update(dict.fromkeys({EXTRAS}))
-    sys.exit(pytest.main(["--collect-only", "-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
+    sys.exit(pytest.main(["--collect-only", "-q", "-p", "no:cacheprovider", "-p", "pytest_timeout", *sys.argv[1:]]))
 """
 
 
 def collected(*options):
-    return [line for line in run_script(COLLECT, *options, cwd=REPOSITORY).check().stdout.splitlines() if "::" in line]
+    finished = run_script(COLLECT, *options, cwd=REPOSITORY, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}).check()
+    return [line for line in finished.stdout.splitlines() if "::" in line]
 
 
 def test_the_quick_tier_covers_every_area_and_is_collected_without_extras():

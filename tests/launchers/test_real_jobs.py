@@ -26,10 +26,12 @@ def assert_group(reports, launcher, *per_node):
         assert report["total"] == int("1" * size)
 
 
+@pytest.mark.full
 def test_no_launcher(launch):
     assert_group(launch(*JOB), "none", 1)
 
 
+@pytest.mark.full
 def test_torchrun(launch):
     assert_group(launch(*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2", SCRIPT), "torchrun", 2)
 
@@ -51,7 +53,11 @@ def test_run_takes_the_nodes_from_srun(launch, slurm):
     assert_group(launch(*ONE_TASK_PER_NODE, *CLI, "run", "--nproc", 2, SCRIPT, env=slurm), "torchrun", 2, 2)
 
 
-@pytest.mark.parametrize(("mpirun", "name"), [(OPENMPI, "openmpi"), (HYDRA, "hydra")], ids=["Open MPI", "MPICH"])
+@pytest.mark.parametrize(
+    ("mpirun", "name"),
+    [(OPENMPI, "openmpi"), pytest.param(HYDRA, "hydra", marks=pytest.mark.full)],
+    ids=["Open MPI", "MPICH"],
+)
 def test_mpi(launch, mpirun, name):
     require_programs(mpirun[0])
     assert_group(launch(*mpirun, "-n", 2, *JOB), name, 2)
