@@ -18,12 +18,13 @@ from accelerators._utils.overrides import adapt_overrides
 from accelerators.dtypes import DTypePolicy
 from accelerators.errors import ArgumentError, PlacementError, RendezvousError
 from accelerators.host import Host
-from accelerators.protocol import Group, Loader, Memory, Peer, Placement, Probe, Ranks, Status
+from accelerators.protocol import Counters, Group, Loader, Memory, Peer, Placement, Probe, Ranks, Status
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
     from datetime import timedelta
     from os import PathLike
+    from pathlib import Path
 
     import torch
     from torch.distributed.device_mesh import DeviceMesh
@@ -204,6 +205,15 @@ class BaseDevice(ABC):
         """Restore what `get_generator_state` returned."""
         self._call_torch("set_rng_state", state)
 
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        """The stack's profiler, not yet started, which writes into this new, empty folder when it ends.
+
+        The default is torch's, with the activity that is named after the device type, or else `PrivateUse1`.
+        """
+        from accelerators._ops.profile import torch_profiler
+
+        return torch_profiler(self.device_type, folder)
+
     # Acting: the first of these activates the device.
 
     def activate(self, ranks: Ranks | None = None) -> None:
@@ -350,6 +360,16 @@ class BaseDevice(ABC):
             peak=self._call_torch("max_memory_allocated"),
             total=getattr(properties, "total_memory", None),
         )
+
+    def profile(self, folder: str | PathLike[str]) -> AbstractContextManager[None]:
+        self._bound()
+        from accelerators._ops.profile import profile
+
+        return profile(self, self._activation.ranks or Ranks(), folder)
+
+    def counters(self) -> Counters:
+        self._bound()
+        return Counters()
 
     def compile(self, module: T, **options: Any) -> T:
         self._bound()

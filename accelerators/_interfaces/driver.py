@@ -10,7 +10,9 @@ from accelerators.errors import DeviceUnavailableError, UnsupportedError
 from accelerators.protocol import Device, Peer, Placement, Ranks
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
     from datetime import timedelta
+    from pathlib import Path
 
     import torch.distributed as dist
 
@@ -34,6 +36,7 @@ class Driver(Device, Protocol):
     def stop_backend(self, *, failed: bool) -> None: ...
     def get_generator_state(self) -> Any: ...
     def set_generator_state(self, state: Any) -> None: ...
+    def profiler(self, folder: Path) -> AbstractContextManager[object]: ...
 
 
 def require_available(device: Device) -> Probe:
@@ -47,6 +50,7 @@ _FALLBACKS = {
     "shard": "Use device.data_parallel() for a model that fits on one device",
     "mesh": "Use shard(replicas=...) or group.split(), where `accelerators doctor` lists them",
     "split": "Use the whole group",
+    "profile": "Use torch.profiler.profile() for the host's side of a step, or the vendor's own profiler",
 }
 
 

@@ -3,6 +3,18 @@
 from accelerators._probe import Probe, Status
 from accelerators.protocol._device import Device, Group, Precompiles
 from accelerators.protocol._loader import Loader
-from accelerators.protocol._values import Memory, Peer, Placement, Ranks
+from accelerators.protocol._values import Counters, Memory, Peer, Placement, Ranks
 
-__all__ = ["Device", "Group", "Loader", "Memory", "Peer", "Placement", "Precompiles", "Probe", "Ranks", "Status"]
+__all__ = [
+    "Counters",
+    "Device",
+    "Group",
+    "Loader",
+    "Memory",
+    "Peer",
+    "Placement",
+    "Precompiles",
+    "Probe",
+    "Ranks",
+    "Status",
+]

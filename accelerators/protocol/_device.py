@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from accelerators.dtypes import DTypePolicy
     from accelerators.protocol._loader import Loader
     from accelerators.protocol._parallel import Blocks, ParallelModule
-    from accelerators.protocol._values import Memory, Placement, Ranks
+    from accelerators.protocol._values import Counters, Memory, Placement, Ranks
 
     _ProtocolMeta = ABCMeta
 else:
@@ -71,7 +71,7 @@ class Device(Protocol, metaclass=_CheckedWithoutReading):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        """Those of `"shard"`, `"mesh"` and `"split"` that the stack has. A world of one needs none of them."""
+        """Those of `"shard"`, `"mesh"`, `"split"` and `"profile"` that the stack has. A lone rank can always shard."""
 
     def probe(self) -> Probe:
         """Look for the device in files and variables."""
@@ -228,6 +228,20 @@ class Device(Protocol, metaclass=_CheckedWithoutReading):
 
     def memory(self) -> Memory:
         """This rank's device memory."""
+
+    def profile(self, folder: str | PathLike[str]) -> AbstractContextManager[None]:
+        """Trace a block with the stack's own profiler. The trace is written even if the block raises.
+
+        Args:
+            folder: A local folder. Each use on each rank makes a new one inside it: `rank0-1`, `rank0-2`, `rank1-1`.
+
+        Raises:
+            ArgumentError: The folder cannot be made, or a profiler is already running.
+            UnsupportedError: The device lacks the capability `"profile"`.
+        """
+
+    def counters(self) -> Counters:
+        """This process's compilations and CPU fallbacks so far. It does not wait for the device."""
 
     def compile(self, module: T, **options: Any) -> T:
         """`torch.compile` with the device's own backend, or the module itself where the stack compiles anyway."""

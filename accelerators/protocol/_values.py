@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerators.errors import LauncherError
 
@@ -97,6 +97,15 @@ class Memory:
     used: int | None = None
     peak: int | None = None
     total: int | None = None
+
+
+class Counters(NamedTuple):
+    """What has slowed this process's steps so far; None where the stack does not tell."""
+
+    compilations: int | None = None
+    """How many graphs have been compiled."""
+    cpu_fallbacks: Mapping[str, int] | None = None
+    """How often each operator ran on the CPU for lack of a kernel, under the stack's own name for it."""
 
 
 @dataclass(frozen=True)
