@@ -1,8 +1,9 @@
-"""Fine-tune a causal language model in mixed precision, on whatever device this machine has. Needs transformers.
+"""Fine-tune a causal language model in bfloat16, on whatever device this machine has. Needs transformers.
 
-    accelerators run examples/language_model.py --checkpoint lm.pt
+    accelerators run examples/language_model.py --shard --checkpoint runs/lm
 
-The text is Python's own language reference, unless --text names a file.
+The text is Python's own language reference, unless --text names a file. On SIGTERM it saves and exits. Run it again, on
+any device and any number of ranks, and it goes on from the next sample.
 """
 
 from __future__ import annotations
@@ -15,53 +16,67 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
+from torch.utils.data import DataLoader
 from tqdm import tqdm
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from accelerators import Group, get_device, load_checkpoint, save_checkpoint
+from accelerators import Checkpoints, Device, Loader, ParallelModule, get_device
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hugging Face Hub, or a folder"
+    )
+    parser.add_argument("--shard", action="store_true", help="spread the model over the ranks, instead of copying it")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
     parser.add_argument("--steps", type=int, default=100, help="the step to stop at")
     parser.add_argument("--batch-size", type=int, default=4, help="sequences in a step, on each rank")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
-    parser.add_argument("--eval-batches", type=int, default=4, help="held-out batches on each rank")
-    parser.add_argument("--checkpoint", metavar="FILE", help="where to save")
+    parser.add_argument("--held-out", type=int, default=32, metavar="SEQUENCES", help="how many to evaluate on")
+    parser.add_argument("--checkpoint", metavar="FOLDER", help="where to keep the run, and to go on from")
     parser.add_argument("--save-every", type=int, default=50, metavar="STEPS")
-    parser.add_argument("--resume", metavar="FILE", help="a checkpoint to go on from, made on any device")
+    parser.add_argument("--resume", metavar="FOLDER", help="another run to go on from")
     return parser.parse_args(argv)
 
 
-def load_sequences(options: argparse.Namespace) -> torch.Tensor:
-    """Rows of one length, in a fixed shuffled order. A device with static shapes then compiles only once."""
+def model_folder(name: str) -> str:
+    return name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+
+
+def load_sequences(folder: str, options: argparse.Namespace) -> list[torch.Tensor]:
+    """Rows of one length, so that a device with static shapes compiles only once, in a fixed shuffled order."""
     text = options.text.read_text(encoding="utf-8-sig") if options.text else "\n".join(topics.values())
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text, verbose=False)["input_ids"])
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(folder)(text, verbose=False)["input_ids"])
     rows = tokens[: len(tokens) // options.length * options.length].view(-1, options.length)
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    if len(rows) <= options.held_out:
+        raise SystemExit(f"The text has {len(rows)} sequences, and {options.held_out} are held out. Give a longer one.")
+    return list(rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))])
 
 
-def batch_at(index: int, rows: torch.Tensor, size: int, group: Group) -> dict[str, torch.Tensor]:
-    start = (index * group.world_size + group.rank) * size
-    tokens = rows[torch.arange(start, start + size) % len(rows)]
-    return group.device.to({"input_ids": tokens, "labels": tokens})
+def load_model(device: Device, folder: str, shard: bool) -> ParallelModule:
+    """In float32, since an update is too small to change a weight in bfloat16."""
+    if shard:
+        with torch.device("meta"):
+            net = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
+        return device.shard(net, weights=folder)
+    # transformers' optional kernels refuse device types that they do not know.
+    net = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False)
+    return device.data_parallel(device.to(net))
 
 
-def evaluate(net: Any, rows: torch.Tensor, options: argparse.Namespace, group: Group) -> str:
-    device, totals = group.device, {"loss": 0.0, "tokens": 0}
-    net.eval()
-    for index in range(options.eval_batches):
+def evaluate(device: Device, model: ParallelModule, loader: Loader) -> str:
+    model.eval()
+    losses = []
+    for tokens in loader:
         with torch.no_grad(), device.autocast():
-            loss = net(**batch_at(index, rows, options.batch_size, group), use_cache=False).loss
-        device.mark_step()
-        predicted = options.batch_size * (options.length - 1)
-        totals = {"loss": totals["loss"] + loss.item() * predicted, "tokens": totals["tokens"] + predicted}
-    net.train()
-    totals = group.all_reduce(totals)
-    mean = totals["loss"] / max(totals["tokens"], 1)
-    return f"held-out loss {mean:.3f}, perplexity {math.exp(min(mean, 99)):.1f}, over {totals['tokens']} tokens"
+            logits = model(tokens, use_cache=False).logits[:, :-1].float()
+        by_token = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten(), reduction="none")
+        losses += loader.gather(by_token.view(len(tokens), -1).mean(1)).tolist()
+    model.train()
+    mean = sum(losses) / len(losses)
+    return f"held-out loss {mean:.3f}, perplexity {math.exp(min(mean, 99)):.1f}, over {len(losses)} sequences"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -69,48 +84,38 @@ def main(argv: Sequence[str] | None = None) -> None:
     device = get_device()
     with device.init_process_group() as group:
         with group.main_first(local=True):  # One download for each host.
-            rows = load_sequences(options)
-            # transformers' optional kernels refuse device types that they do not know.
-            net = AutoModelForCausalLM.from_pretrained(options.model, use_kernels=False)
-        held_out = options.eval_batches * options.batch_size * group.world_size
-        if len(rows) <= held_out:
-            raise SystemExit(f"The text has {len(rows)} sequences, and {held_out} are held out. Give a longer one.")
-        model = device.data_parallel(device.to(net))
+            folder = model_folder(options.model)
+        rows: Any = load_sequences(folder, options)
+        held_out = device.loader(DataLoader(rows[: options.held_out], options.batch_size))
+        loader = device.loader(DataLoader(rows[options.held_out :], options.batch_size, shuffle=True, drop_last=True))
+        model = load_model(device, folder, options.shard)
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-        device.manual_seed(group.rank)
+        device.manual_seed(group.rank)  # Each rank drops other units.
 
-        done = 0
-        if options.resume:
-            saved = load_checkpoint(options.resume)
-            net.load_state_dict(saved["model"])
-            optimizer.load_state_dict(saved["optimizer"])
-            done = saved["step"]
-            if len(saved["random"]) == group.world_size:
-                device.set_rng_state(saved["random"][group.rank])
-            del saved
-            device.mark_step()
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+        checkpoints, stop = options.checkpoint and Checkpoints(options.checkpoint, keep=2), group.stop_signal()
+        source = Checkpoints(options.resume) if options.resume else checkpoints
+        step = (source.restore(state) if source else None) or 0
+        group.print(f"step {step} on {device.name}: {evaluate(device, model, held_out)}", flush=True)
 
-        def report(step: int) -> None:
-            result = evaluate(net, rows[:held_out], options, group)
-            if group.rank == 0:
-                print(f"step {step} on {device.name}: {result}", flush=True)
-
-        report(done)
-        with tqdm(initial=done, total=options.steps, unit="step", disable=group.rank != 0) as progress:
-            for step in range(done + 1, options.steps + 1):
-                with device.autocast():
-                    loss = model(**batch_at(step, rows[held_out:], options.batch_size, group), use_cache=False).loss
-                loss.backward()
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                device.step(optimizer)
-                optimizer.zero_grad()
-                progress.set_postfix(loss=f"{group.all_reduce(loss.item(), 'mean'):.3f}", refresh=False)
-                progress.update()
-                if options.checkpoint and (step % options.save_every == 0 or step == options.steps):
-                    state = {"model": net.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-                    state["random"] = group.all_gather_object(device.get_rng_state())
-                    save_checkpoint(state, options.checkpoint)
-        report(max(done, options.steps))
+        finished = step >= options.steps
+        with tqdm(initial=step, total=options.steps, unit="step", disable=not group.is_main) as progress:
+            while not finished:
+                for tokens in loader:
+                    with device.autocast():
+                        loss = model(tokens, labels=tokens, use_cache=False).loss
+                    loss.backward()
+                    device.clip_grad_norm(model, 1.0)
+                    device.step(optimizer, zero_grad=True)
+                    step += 1
+                    progress.set_postfix(loss=f"{group.all_reduce(loss.item(), 'mean'):.3f}", refresh=False)
+                    progress.update()
+                    finished = stop() or step == options.steps
+                    if checkpoints and (finished or step % options.save_every == 0):
+                        checkpoints.save(state, step)
+                    if finished:
+                        break
+        group.print(f"step {step} on {device.name}: {evaluate(device, model, held_out)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 """Train a small network data-parallel, on whatever device this machine has.
 
-    accelerators run examples/mlp.py --checkpoint mlp.pt
+    accelerators run examples/mlp.py --checkpoint runs/mlp
 
-Each batch is split among the ranks, so without dropout any number of them reaches the same weights.
+Run it again with more --steps, on any device and any number of ranks, and it goes on from the next sample. Each batch
+is split among the ranks, so without dropout any number of them reaches the same weights.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from accelerators import get_device, load_checkpoint, save_checkpoint
+from accelerators import Checkpoints, get_device, save_checkpoint
 
-FEATURES, CLASSES = 32, 4
+FEATURES, CLASSES, SAMPLES = 32, 4, 1000
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -23,57 +25,56 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=100, help="the step to stop at")
     parser.add_argument("--batch-size", type=int, default=192, help="samples in a step, over all ranks")
     parser.add_argument("--dropout", type=float, default=0.0)
-    parser.add_argument("--checkpoint", metavar="FILE", help="where to save at the end")
-    parser.add_argument("--resume", metavar="FILE", help="a checkpoint to go on from")
+    parser.add_argument("--checkpoint", metavar="FOLDER", help="where to keep the run, and to go on from")
+    parser.add_argument("--resume", metavar="FOLDER", help="another run to go on from")
+    parser.add_argument("--output", metavar="FILE", help="where to write the final weights")
     return parser.parse_args(argv)
 
 
-def make_batch(step: int, size: int) -> dict[str, torch.Tensor]:
-    """The same on every rank. A point's class is that of the largest of its first features."""
-    inputs = torch.randn(size, FEATURES, generator=torch.Generator().manual_seed(step))
-    return {"inputs": inputs, "labels": inputs[:, :CLASSES].argmax(1)}
+def make_data() -> TensorDataset:
+    """A point's class is that of the largest of its first features."""
+    inputs = torch.randn(SAMPLES, FEATURES, generator=torch.Generator().manual_seed(0))
+    return TensorDataset(inputs, inputs[:, :CLASSES].argmax(1))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     options = parse(argv)
     device = get_device()
     with device.init_process_group() as group:
-        if options.batch_size % group.world_size:
+        share, rest = divmod(options.batch_size, group.world_size)
+        if rest:
             raise SystemExit(f"--batch-size must be a multiple of the {group.world_size} ranks")
         device.manual_seed(0)
         net = nn.Sequential(nn.Linear(FEATURES, 64), nn.Tanh(), nn.Dropout(options.dropout), nn.Linear(64, CLASSES))
         model = device.data_parallel(device.to(net))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-        device.manual_seed(1 + group.rank)  # Each rank drops other units.
+        loader = device.loader(DataLoader(make_data(), batch_size=share, shuffle=True, drop_last=True))
+        device.manual_seed(group.rank)  # Each rank drops other units.
 
-        step = 0
-        if options.resume:
-            saved = load_checkpoint(options.resume)
-            net.load_state_dict(saved["model"])
-            optimizer.load_state_dict(saved["optimizer"])
-            step = saved["step"]
-            if len(saved["random"]) == group.world_size:
-                device.set_rng_state(saved["random"][group.rank])
-
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+        source = options.resume or options.checkpoint
+        step = (Checkpoints(source).restore(state) if source else None) or 0
         while step < options.steps:
-            whole = make_batch(step, options.batch_size)
-            batch = device.to({name: rows[group.rank :: group.world_size] for name, rows in whole.items()})
-            scores = model(batch["inputs"])
-            loss = nn.functional.cross_entropy(scores, batch["labels"])
-            loss.backward()
-            device.step(optimizer)
-            optimizer.zero_grad()
-            step += 1
-            if step % 20 == 0 or step == options.steps:
-                accuracy = (scores.argmax(1) == batch["labels"]).float().mean()
-                means = group.all_reduce({"loss": loss, "accuracy": accuracy}, "mean")
-                device.mark_step()
-                if group.rank == 0:
-                    print(f"step {step}: loss {means['loss'].item():.3f}, accuracy {means['accuracy'].item():.0%}")
+            for inputs, labels in loader:
+                scores = model(inputs)
+                loss = nn.functional.cross_entropy(scores, labels)
+                loss.backward()
+                device.step(optimizer, zero_grad=True)
+                step += 1
+                if step % 20 == 0 or step == options.steps:
+                    accuracy = (scores.argmax(1) == labels).float().mean()
+                    means = group.all_reduce({"loss": loss, "accuracy": accuracy}, "mean")
+                    device.mark_step()
+                    group.print(
+                        f"step {step}: loss {means['loss'].item():.3f}, accuracy {means['accuracy'].item():.0%}"
+                    )
+                if step == options.steps:
+                    if options.checkpoint:
+                        Checkpoints(options.checkpoint, keep=2).save(state, step)
+                    break
 
-        if options.checkpoint:
-            state = {"model": net.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-            save_checkpoint(state | {"random": group.all_gather_object(device.get_rng_state())}, options.checkpoint)
+        if options.output:
+            save_checkpoint({"model": device.full_state_dict(model), "step": step}, options.output)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 import pytest
 import torch
 
-from support.processes import REPOSITORY, run_python, run_ranks
+from support.processes import REPOSITORY
+from support.scripts import run_script, run_script_ranks
 
-# Four runs in one job, to pay for its imports once.
+SCRIPT = REPOSITORY / "examples" / "mlp.py"
+# Four runs in one job, to pay for its start once. An epoch has five steps.
 RUNS = f"""
     import runpy
-    main = runpy.run_path({str(REPOSITORY / "examples" / "mlp.py")!r})["main"]
-    main("--steps 6 --checkpoint plain.pt".split())
-    main("--dropout 0.3 --steps 6 --checkpoint unbroken.pt".split())
-    main("--dropout 0.3 --steps 3 --checkpoint resumed.pt".split())
-    main("--dropout 0.3 --steps 6 --checkpoint resumed.pt --resume resumed.pt".split())
+    main = runpy.run_path({str(SCRIPT)!r})["main"]
+    main("--steps 7 --output plain.pt".split())
+    main("--dropout 0.3 --steps 7 --output unbroken.pt".split())
+    main("--dropout 0.3 --steps 3 --checkpoint run".split())
+    main("--dropout 0.3 --steps 7 --checkpoint run --output resumed.pt".split())
 """
 
 
@@ -21,25 +23,26 @@ def weights(path):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    run_python(REPOSITORY / "examples" / "mlp.py", "--steps", 6, "--checkpoint", "cpu.pt", cwd=folder).check()
+    run_script(SCRIPT, "--steps", 7, "--output", "cpu.pt", cwd=folder).check()
     return weights(folder / "cpu.pt")
 
 
 @pytest.mark.parametrize(
     ("preset", "world_size"),
     [
-        ("", 3),
-        ("gaudi2-lazy", 2),
+        pytest.param("cpu", 3, marks=pytest.mark.quick),
         ("gaudi3-eager", 2),
-        ("trn2-native", 2),
         ("tpu-v6e-native", 4),
-        pytest.param("trn1-xla", 2, marks=pytest.mark.xla),
         pytest.param("tpu-v4-xla", 2, marks=pytest.mark.xla),
+        pytest.param("gaudi2-lazy", 2, marks=pytest.mark.full),
+        pytest.param("trn2-native", 2, marks=pytest.mark.full),
+        pytest.param("trn1-xla", 2, marks=[pytest.mark.xla, pytest.mark.full]),
     ],
 )
 def test_the_weights_of_one_cpu_process_and_an_exact_resume(preset, world_size, reference, tmp_path):
-    for rank in run_ranks(RUNS, world_size, env={"ACCELERATORS_SIMULATE": preset}, cwd=tmp_path):
+    for rank in run_script_ranks(RUNS, [{}] * world_size, preset=preset, cwd=tmp_path):
         rank.check()
+    assert "step 3:" not in rank.stdout, "only rank 0 prints"
     torch.testing.assert_close(weights(tmp_path / "plain.pt"), reference)
     unbroken = weights(tmp_path / "unbroken.pt")
     # DDP lays out its first step's buckets differently, which from three ranks on changes the order of gloo's sums.
