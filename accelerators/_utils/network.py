@@ -56,6 +56,8 @@ def gloo_interface(address: str) -> str | None:
     """
     if sys.platform != "linux" or _host_name_is_reachable():
         return None
+    if ":" in address:
+        return _ipv6_interface(address)
     import fcntl
 
     with socket.socket() as probe:
@@ -69,10 +71,18 @@ def gloo_interface(address: str) -> str | None:
     return None
 
 
+def _ipv6_interface(address: str) -> str | None:
+    # Each line has an address as 32 hex digits first, and its interface's name last.
+    wanted = ipaddress.ip_address(address).packed.hex()
+    lines = (line.split() for line in Path("/proc/net/if_inet6").read_text().splitlines())
+    return next((words[-1] for words in lines if words[0] == wanted), None)
+
+
 def _host_name_is_reachable() -> bool:
     try:
-        with socket.socket() as probe:
-            probe.bind((socket.gethostname(), 0))
+        family, _, _, _, target = socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.bind(target)
             return not is_loopback(probe.getsockname()[0])
     except OSError:
         return False

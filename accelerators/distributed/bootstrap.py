@@ -131,16 +131,21 @@ def _start_backend(
                 dist.PrefixStore(f"{rendezvous.prefix}/backend", rendezvous.connection.store), ranks, timeout
             )
     except DeviceUnavailableError as error:
-        rendezvous.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
-        if ranks.world_size > 1 and (
-            isinstance(error.__cause__, dist.DistNetworkError) or "connectFullMesh" in str(error)
-        ):
-            raise RendezvousError(
-                f"The ranks reached the store, but {backend} could not connect them to each other, so the fault is in "
-                "the network. Open the ports between the hosts, or name the interface that joins them in "
-                f"GLOO_SOCKET_IFNAME. It said: {describe(error.__cause__ or error)[:400]}"
-            ) from error.__cause__
-        raise
+        cause = error.__cause__
+        in_network = isinstance(cause, dist.DistNetworkError) or "connectFullMesh" in str(cause)
+        try:
+            rendezvous.raise_failure_of_others()  # A backend that waited for such a rank knows only of a timeout.
+        except RendezvousError as reported:
+            # A lost store has a cause. Rank 0 may only have given up on the same fault sooner.
+            if not (in_network and reported.__cause__):
+                raise
+        if not in_network:
+            raise
+        raise RendezvousError(
+            f"The ranks reached the store, but {backend} could not connect them to each other. Unless one has exited, "
+            "the fault is in the network: open the ports between the hosts, or name the interface that joins them in "
+            f"GLOO_SOCKET_IFNAME. It said: {describe(cause or error)[:400]}"
+        ) from cause
     if (size := dist.get_world_size()) != ranks.world_size:
         raise RendezvousError(
             f"{ranks.world_size} ranks were launched, but {backend} formed a world of {size}, so they would not "

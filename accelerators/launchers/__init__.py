@@ -3,6 +3,7 @@
 from accelerators._interfaces.launcher import Launcher
 from accelerators.hookspecs import hookimpl
 from accelerators.launchers.env import Env
+from accelerators.launchers.flux import Flux
 from accelerators.launchers.hydra import Hydra
 from accelerators.launchers.lightning import Lightning
 from accelerators.launchers.lsf import LSF
@@ -30,6 +31,7 @@ def accelerators_launchers() -> list[Launcher]:
         OpenMPI(),
         MVAPICH(),
         Hydra(),
+        Flux(),
         Slurm(),
         PALS(),
         PMI(),

@@ -19,6 +19,7 @@ from accelerators.launchers._variables import number, quote, text
 from accelerators.protocol import Ranks
 
 _FORCE = "ACCELERATORS_LAUNCHER"
+_LOOPBACK_NAMES = ("127.0.0.1", "localhost", "::1", "[::1]")
 
 
 def get_ranks(*, host: Host | None = None) -> Ranks:
@@ -34,11 +35,19 @@ def get_ranks(*, host: Host | None = None) -> Ranks:
     """
     launcher, host = _choose(host or Host.current())
     try:
-        return launcher.ranks(host)
+        ranks = launcher.ranks(host)
     except LauncherError as error:
         if normalize_name(host.env.get(_FORCE)):
             raise LauncherError(f"{quote(host, _FORCE)} is set. {error}") from error.__cause__
         raise
+    # Only a warning, since the "nodes" may be containers that share one network.
+    if ranks.local_world_size not in (None, ranks.world_size) and ranks.master_addr in _LOOPBACK_NAMES:
+        warnings.warn(
+            f"This job spans several nodes, but its master address is {ranks.master_addr}, where each node looks "
+            "only at itself. Set MASTER_ADDR to the address of rank 0's host.",
+            stacklevel=1,
+        )
+    return ranks
 
 
 def get_job_id(host: Host) -> str | None:

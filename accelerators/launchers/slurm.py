@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from accelerators._interfaces.launcher import Launcher
@@ -13,6 +15,7 @@ from accelerators.launchers._process_tree import ancestor_arguments
 from accelerators.launchers._variables import (
     derived_port,
     first_set,
+    hosts_in,
     is_positive,
     is_set,
     number,
@@ -42,7 +45,7 @@ class Slurm(Launcher):
     def ranks(self, host: Host) -> Ranks:
         if not self.detect(host):
             raise refusal("The slurm launcher needs SLURM_PROCID and SLURM_STEP_NUM_TASKS from an srun of this job.")
-        return read_ranks(
+        ranks = read_ranks(
             host,
             self.name,
             rank="SLURM_PROCID",
@@ -54,6 +57,14 @@ class Slurm(Launcher):
             address=None if is_set(host, "MASTER_ADDR") else _first_node(host),
             port=derived_port(text(host, "SLURM_JOB_ID"), whole_number(text(host, "SLURM_STEP_ID") or "") or 0),
         )
+        # Not a world of one, since `srun -n8 --pty python train.py` does start eight ranks.
+        if is_set(host, "SLURM_PTY_PORT") and ranks.rank == 0 and ranks.world_size > 1:
+            warnings.warn(
+                f"This is task 0 of {ranks.world_size} under `srun --pty`. If that is a shell, the other tasks do "
+                "not run this script, and it will wait for them. Set ACCELERATORS_LAUNCHER=none to run it alone.",
+                stacklevel=1,
+            )
+        return ranks
 
     def job_id(self, host: Host) -> str | None:
         if not is_set(host, "SLURM_JOB_ID", "SLURM_STEP_ID"):
@@ -90,6 +101,8 @@ def _local_size(host: Host) -> int | None:
 def _first_node(host: Host) -> str | None:
     """The node of rank 0. The job's own list will not do: its first node may run no task of this step."""
     nodes = _parsed(host, "SLURM_STEP_NODELIST", node_names)
+    if len(nodes) > 1 and (text(host, "SLURM_DISTRIBUTION") or "").startswith("arbitrary"):
+        return _first_listed_node(host, nodes)
     if not is_set(host, "SLURM_HET_SIZE"):
         return next(iter(nodes), None)
     # The list is sorted by name, while ranks follow the order of the components.
@@ -98,6 +111,16 @@ def _first_node(host: Host) -> str | None:
         if not members:
             break
         if first := next((node for node in nodes if node in members), None):
+            return first
+    return None
+
+
+def _first_listed_node(host: Host, nodes: list[str]) -> str | None:
+    """With `--distribution=arbitrary`, ranks follow the user's list, and the step's own list is sorted by name."""
+    listed = text(host, "SLURM_ARBITRARY_NODELIST") or ",".join(hosts_in(host, "SLURM_HOSTFILE")[:1])
+    with suppress(ValueError):
+        # An entry may repeat its node, as in n2*4.
+        if (first := node_names(listed)[0].partition("*")[0]) in nodes:
             return first
     return None
 

@@ -17,6 +17,7 @@ from support.processes import (
     REPOSITORY,
     Process,
     free_port,
+    python,
     rank_env,
     require_programs,
     require_root,
@@ -233,6 +234,21 @@ with get_device().init_process_group(timeout=120, join_timeout=120) as group:
     nodes = [Process([*enter, *CLI, *options, "--node-rank", node, script]) for node, enter in enumerate(two_nodes)]
     for node in wait_all(nodes):
         assert node.json() == [[["node0", 0, 0], ["node1", 1, 0]], 2**41 + 1]
+
+
+@pytest.mark.parametrize("interface", [None, "lo"])
+def test_two_nodes_with_ipv6_only(two_nodes, interface):
+    for node, enter in enumerate(two_nodes):
+        for command in ("address flush dev eth0", f"address add fd00:77::{node + 1}/64 dev eth0 nodad"):
+            run([*enter, "ip", *command.split()]).check()
+    script = "import accelerators as a; print(a.get_device().init_process_group(timeout=10).all_reduce(1))"
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "fd00:77::1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": interface}
+    nodes = wait_all([Process([*enter, *python(script)], env | {"RANK": r}) for r, enter in enumerate(two_nodes)])
+    for node in nodes:
+        if interface is None:
+            assert node.json() == 2
+        else:
+            assert "the fault is in the network" in node.stderr and "is unusable" not in node.stderr.splitlines()[-1]
 
 
 def test_a_cut_link_is_reported_on_both_sides(two_nodes, tmp_path):
