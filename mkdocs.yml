@@ -13,7 +13,14 @@ nav:
       - launchers.md
       - collectives.md
       - training.md
+      - large-models.md
+      - data.md
+      - checkpoints.md
+      - porting.md
+      - notebooks.md
+      - several-hosts.md
       - stalls.md
+      - profiling.md
       - simulator.md
       - troubleshooting.md
   - Devices:
@@ -65,6 +72,7 @@ plugins:
             heading_level: 3
             show_root_heading: true
             show_root_full_path: false
+            docstring_section_style: list
             show_source: false
             show_signature_annotations: true
             separate_signature: true

@@ -29,7 +29,19 @@ from accelerators.errors import (
 from accelerators.hookspecs import hookimpl
 from accelerators.host import Host
 from accelerators.launchers._detect import get_ranks
-from accelerators.protocol import Device, Group, Loader, Memory, Peer, Placement, Precompiles, Probe, Ranks, Status
+from accelerators.protocol import (
+    Counters,
+    Device,
+    Group,
+    Loader,
+    Memory,
+    Peer,
+    Placement,
+    Precompiles,
+    Probe,
+    Ranks,
+    Status,
+)
 from accelerators.registry import get_device, list_devices
 
 __all__ = [
@@ -39,6 +51,7 @@ __all__ = [
     "CheckpointError",
     "Checkpoints",
     "CollectiveError",
+    "Counters",
     "DTypeError",
     "DTypePolicy",
     "Device",
@@ -70,6 +83,7 @@ __all__ = [
     "get_device",
     "get_ranks",
     "hookimpl",
+    "launch",
     "list_devices",
     "load_checkpoint",
     "register",
@@ -81,6 +95,7 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from accelerators._interfaces.preset import Preset
+    from accelerators._jobs.launch import launch
     from accelerators._ops.wrappers import unwrap
     from accelerators.checkpoint import Checkpoints, load_checkpoint, save_checkpoint
     from accelerators.protocol._parallel import ParallelModule
@@ -91,6 +106,7 @@ else:
         "ParallelModule": "protocol._parallel",
         "Preset": "_interfaces.preset",
         "XLADevice": "xla",
+        "launch": "_jobs.launch",
         "load_checkpoint": "checkpoint",
         "save_checkpoint": "checkpoint",
         "unwrap": "_ops.wrappers",

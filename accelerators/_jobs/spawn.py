@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
+from accelerators._jobs.reaper import reaper
 from accelerators._utils.network import free_port
 from accelerators.protocol import Ranks
 
@@ -23,14 +25,25 @@ def run_ranks(
     stdout: IO[Any] | None = None,
     stderr: IO[Any] | None = None,
 ) -> list[int]:
-    """Each rank's exit status. However this ends, no rank is left running."""
+    """Each rank's exit status."""
+    with started_ranks(command, count, env, stdout, stderr) as processes:
+        _await(processes)
+    return [process.returncode for process in processes]
+
+
+@contextmanager
+def started_ranks(
+    command: Sequence[str], count: int, env: Mapping[str, str], stdout: IO[Any] | None, stderr: IO[Any] | None
+) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """However the block or this process ends, no rank is left running."""
     # This process may have been started by a launcher. The ranks must ignore its variables, and start their own store.
     shared = {**os.environ, **env, "ACCELERATORS_LAUNCHER": "env", "TORCHELASTIC_USE_AGENT_STORE": "False"}
     if count > 1:
         shared.setdefault("OMP_NUM_THREADS", "1")
     port = free_port()
     processes: list[subprocess.Popen[bytes]] = []
-    try:
+    with reaper() as guard, ExitStack() as stack:
+        stack.callback(_end, processes)
         for rank in range(count):
             identity = Ranks(rank, count, local_world_size=count, master_port=port).to_env()
             processes.append(
@@ -44,10 +57,8 @@ def run_ranks(
                     start_new_session=True,
                 )
             )
-        _await(processes)
-    finally:
-        _end(processes)
-    return [process.returncode for process in processes]
+            guard(process.pid for process in processes)
+        yield processes
 
 
 def _await(processes: list[subprocess.Popen[bytes]]) -> None:

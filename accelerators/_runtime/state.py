@@ -31,6 +31,11 @@ def live_group() -> Group | None:
     return _state.group if _state.group_is_open() else None
 
 
+def latest_group() -> Group | None:
+    """The same, even if it has been closed."""
+    return _state.group
+
+
 def current_device() -> Device | None:
     """The open group's device, or else the one that was activated last."""
     return group.device if (group := live_group()) else _state.device

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
 
+from accelerators._jobs.reaper import reaper
 from accelerators._utils.signals import STOP_SIGNALS
 
 _SECONDS_BETWEEN_POLLS = 0.1
@@ -44,6 +45,7 @@ class Relay:
             self._listen(ranks)
 
         with ExitStack() as undo:
+            self._guard = undo.enter_context(reaper())
             for number in STOP_SIGNALS:
                 undo.callback(signal.signal, number, signal.getsignal(number))
             undo.callback(setattr, PContext, "start", start)
@@ -52,6 +54,7 @@ class Relay:
 
     def _listen(self, ranks: PContext) -> None:
         pids, close = list(ranks.pids().values()), ranks.close
+        self._guard(pids)
 
         def handle(number: int, frame: FrameType | None) -> None:
             _send(pids, number, whole_group=self._wrapped)
@@ -64,6 +67,7 @@ class Relay:
             if not self._terminated:
                 close(*args, **options)
                 pids.clear()
+                self._guard(pids)
                 return
             del ranks.close  # wait() calls it when the ranks have ended.
             try:
@@ -74,6 +78,7 @@ class Relay:
                 close(getattr(signal, "SIGKILL", None))
                 _send(pids, signal.SIGTERM, whole_group=True)  # For the children that a rank has left behind.
                 pids.clear()
+                self._guard(pids)
 
         ranks.close = wait_and_close  # type: ignore[method-assign]
         for number in STOP_SIGNALS:

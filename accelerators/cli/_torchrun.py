@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
+from accelerators._runtime import failure_log
 from accelerators._utils.messages import describe
 from accelerators._utils.network import LOOPBACK, free_port
 from accelerators.errors import DeviceUnavailableError, LauncherError
@@ -78,7 +80,8 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
     # If ACCELERATORS_LAUNCHER names this process's launcher, the ranks would inherit it and ignore torchrun.
     forced = {"ACCELERATORS_LAUNCHER": "torchrun"} if "ACCELERATORS_LAUNCHER" in os.environ else {}
     with ExitStack() as stack:
-        stack.enter_context(temporary_environ({**forced, **variables}))
+        notes = stack.enter_context(tempfile.TemporaryDirectory(prefix="accelerators-failures-"))
+        stack.enter_context(temporary_environ({**forced, **variables, failure_log.VARIABLE: notes}))
         stack.enter_context(relay.installed())
         if not arguments.log_dir and arguments.redirects == arguments.tee == "0":
             # torchrun would make a folder of its own, and leave it behind.
@@ -86,8 +89,7 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
         try:
             torchrun.run(arguments)
         except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
-            return _report(f"rank {rank}", failure)
+            return _blame(error.failures, failure_log.read(notes))
         except SignalException as error:
             if relay.timed_out:
                 print(
@@ -105,6 +107,23 @@ def launch(arguments: argparse.Namespace, count: int, variables: Mapping[str, st
                 f"address and that port {arguments.master_port} is free."
             ) from error
     return 0
+
+
+def _blame(failures: Mapping[int, Any], notes: list[failure_log.Failure]) -> int:
+    """Name the failure that caused the others. `failures` is torchrun's record of each failed rank on this host."""
+    noted = {note.launcher_rank for note in notes}
+    # torchrun ends the remaining ranks with SIGTERM, so any other ending without a note is a rank's own.
+    unnoted = [rank for rank, each in failures.items() if rank not in noted and each.exitcode != -signal.SIGTERM]
+    if not notes or (unnoted and notes[0].caused_by_another):
+        rank = min(unnoted or failures, key=lambda rank: failures[rank].timestamp)
+        return _report(f"rank {rank} on {socket.gethostname()}", failures[rank])
+    first = notes[0]
+    also = "" if first.rank == first.launcher_rank else f" (the launcher's {first.launcher_rank})"
+    # The backend's error has the cause on a later line.
+    lines = first.error.splitlines()
+    text = next((line for line in lines if first.caused_by_another and "failed. " in line), lines[0])
+    print(f"accelerators: rank {first.rank}{also} on {first.host} failed with {text[:500]}", file=sys.stderr)
+    return first.status
 
 
 def _report(who: str, failure: Any) -> int:

@@ -6,7 +6,7 @@ import threading
 from datetime import timedelta
 from typing import TYPE_CHECKING, cast
 
-from accelerators._runtime import state
+from accelerators._runtime import failure_log, state
 from accelerators._utils.timeouts import as_duration
 from accelerators.errors import AcceleratorError, RendezvousError
 from accelerators.launchers._detect import get_ranks
@@ -37,6 +37,7 @@ def init_process_group(
             cast("TorchGroup", group).lend()
             return group
         ranks = given or get_ranks(host=device.host)
+        failure_log.forget(ranks.rank)
         deferred_error = _import_torch(activation, ranks)
         from accelerators.distributed.bootstrap import create_default_group
 

@@ -14,6 +14,7 @@ from datetime import timedelta
 from typing import Any
 
 from accelerators._interfaces.driver import Driver
+from accelerators._runtime import failure_log
 from accelerators._runtime.progress import progress
 from accelerators._utils.log import logger
 from accelerators._utils.messages import describe
@@ -95,8 +96,10 @@ class Job:
         if os.getpid() != self._pid:
             return
         try:
-            if error is not None and self.failure is None and self.is_open():
-                self._note_backend_failure(error)
+            if error is not None and self.is_open():
+                if self.failure is None:
+                    self._note_backend_failure(error)
+                failure_log.record(self.ranks.rank, self.rank, error, caused_by_another=self.failure is not None)
             with self._last_before_close:
                 self._before_close.close()
         finally:

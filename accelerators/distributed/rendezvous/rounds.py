@@ -18,6 +18,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from accelerators._runtime import failure_log
 from accelerators._utils.messages import describe, list_ranks
 from accelerators._utils.timeouts import attempts, call_with_deadline
 from accelerators.distributed.rendezvous.store import CONNECT, GRACE, StoreConnection
@@ -95,6 +96,7 @@ class Rendezvous:
         try:
             yield
         except BaseException as error:
+            failure_log.record(self.rank, self.rank, error, caused_by_another=isinstance(error, RendezvousError))
             self.withdraw(f"failed to {task}: {describe(error)}")
             self.leave()
             raise
