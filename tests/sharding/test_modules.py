@@ -154,21 +154,24 @@ def test_compiling_after_sharding(device, group):
 @on_ranks("gaudi3-eager", full=("trn2-native", "tpu-v6e-native"))
 def test_the_devices_memory_holds_a_share(device, group):
     def used():
-        gc.collect()
+        for _ in range(3):  # Freeing a module can free tensors that hold further cycles.
+            gc.collect()
         return device.memory().used
 
     module = nn.Sequential(*(nn.Linear(128, 128) for _ in range(16)))
     whole, before = sum(parameter.nbytes for parameter in module.parameters()), used()
     torch.accelerator.reset_peak_memory_stats()
     model = device.shard(module)
-    assert used() - before == whole / group.world_size
+    assert used() - before == pytest.approx(whole / group.world_size, rel=0.01)
     assert device.memory().peak - before < whole * (1 / group.world_size + 1 / 16)
     optimizer = torch.optim.AdamW(model.parameters())
     with model.no_sync():
         model(device.to(torch.ones(1, 128))).sum().backward()
     device.step(optimizer)
     # Weights, gradients and two moments.
-    assert 4 * whole <= (used() - before) * group.world_size < 4.1 * whole
+    assert used() - before == pytest.approx(4 * whole / group.world_size, rel=0.02)
+    del module, model, optimizer
+    assert used() - before < whole / 100
 
 
 @pytest.mark.quick

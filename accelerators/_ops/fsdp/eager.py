@@ -17,7 +17,7 @@ from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.fsdp.usage import Usage
 from accelerators._utils.tensors import dtype_name
 from accelerators.errors import ArgumentError, UnsupportedError
-from accelerators.protocol import Device
+from accelerators.protocol import Device, Group
 from accelerators.protocol._parallel import ParallelModule
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class FullySharded(ParallelModule):
         return nullcontext()
 
 
-def check_eager(device: Device, units: list[Unit], options: Options) -> None:
+def _check(device: Device, group: Group, units: list[Unit], options: Options) -> None:
     """Refuse what `fully_shard` would fail on later, while the module is still unchanged."""
     from torch.distributed import fsdp
 
@@ -48,6 +48,7 @@ def check_eager(device: Device, units: list[Unit], options: Options) -> None:
             f"shard() needs torch 2.8 or later on {device.name}, but this is {torch.__version__}. "
             "Install a later one, or use device.data_parallel() for a model that fits on one device."
         )
+    _mesh(group, options)  # The vendor may refuse its groups. The group keeps them for the second call.
     if options.dtype is not None:
         return
     for unit in units:
@@ -69,7 +70,7 @@ def check_eager(device: Device, units: list[Unit], options: Options) -> None:
 def eager_engine(plan: Plan) -> ParallelModule:
     from torch.distributed import fsdp
 
-    mesh = _mesh(plan)
+    mesh = _mesh(plan.group, plan.options)
     whole: set[torch.nn.Parameter] = set()
     if plan.options.dtype not in (None, torch.float32):
         normalize_in_float32(plan.module)
@@ -104,14 +105,17 @@ def eager_engine(plan: Plan) -> ParallelModule:
     return FullySharded(plan.module)
 
 
-def _mesh(plan: Plan) -> DeviceMesh:
+vars(eager_engine)["check"] = _check
+
+
+def _mesh(group: Group, options: Options) -> DeviceMesh:
     from torch.distributed.device_mesh import DeviceMesh
 
-    if plan.options.mesh is not None:
-        return plan.options.mesh
-    if plan.options.replicas > 1:
-        return plan.group.mesh(replicate=plan.options.replicas, shard=-1)
-    return DeviceMesh.from_group(plan.group.process_group, plan.device.device_type, mesh_dim_names=("shard",))
+    if options.mesh is not None:
+        return options.mesh
+    if options.replicas > 1:
+        return group.mesh(replicate=options.replicas, shard=-1)
+    return DeviceMesh.from_group(group.process_group, group.device.device_type, mesh_dim_names=("shard",))
 
 
 def _stays_whole(parameter: torch.Tensor) -> bool:

@@ -60,3 +60,4 @@ class Plan:
 
 
 Engine = Callable[[Plan], ParallelModule]
+"""It may have a `check(device, group, units, options)`, which every rank calls while the module is still unchanged."""

@@ -9,7 +9,6 @@ import torch
 from accelerators._interfaces.driver import Driver, require_capability
 from accelerators._ops.dtensors import is_dtensor
 from accelerators._ops.fsdp import checks
-from accelerators._ops.fsdp.eager import check_eager, eager_engine
 from accelerators._ops.fsdp.plan import Engine, Options, Plan
 from accelerators._ops.fsdp.single_rank import single_rank
 from accelerators._ops.fsdp.source import Source
@@ -35,12 +34,12 @@ def shard(
             checks.check_options(device, group.world_size if group else 1, options)
             checks.check_module(module, options)
             blocks = find_blocks(module, options.blocks)
-            if group and engine is eager_engine:
-                check_eager(device, make_units(module, blocks), options)
         checks.check_same(group, checks.describe_options(options))
         peers = _ranks_of_one_model(group, module, options) if group else None
         with checks.on_every_rank(group):
             checks.check_same(peers, checks.describe_module(module, blocks))
+            if peers and (check := getattr(engine, "check", None)):
+                check(device, peers, make_units(module, blocks), options)
             source = Source(peers, module, options.weights)
             buffers = device.to(source.buffers())
         _empty(device, module, buffers, options.dtype)
