@@ -27,9 +27,11 @@ CONTRACTS = {
     "shard": f"{_HERE}.capabilities:shard",
     "resume": f"{_HERE}.capabilities:resume",
     "memory": f"{_HERE}.job:memory",
+    "profile": f"{_HERE}.measuring:profile",
+    "counters": f"{_HERE}.measuring:counters",
     "compile": f"{_HERE}.training:compilation",
     "speed": f"{_HERE}.job:speed",
 }
-# torch.compile can need a C++ compiler and minutes, which no machine should fail its acceptance for.
-ACCEPTANCE = [name for name in CONTRACTS if name != "compile"]
+# A machine should not fail its acceptance because torch.compile lacks a C++ compiler, or a profiler its privileges.
+ACCEPTANCE = [name for name in CONTRACTS if name not in ("compile", "profile", "counters")]
 CONFORMANCE = [name for name in CONTRACTS if name != "speed"]
