@@ -29,19 +29,23 @@ class ReplicatedState:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._ignored = {_plain_name(name) for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
-        self._known: dict[int, Parameter | None] = {}
+        self._modules = [module]
+        self._members: list[object] = []  # Held, so that no other object gets one of their ids.
+        self._member_ids: list[int] = []
         self.parameters: dict[str, Parameter] = {}
         self.find_new_parameters()
 
     def find_new_parameters(self) -> list[Parameter]:
         """Update `parameters`, and return those that the module has gained. Cheap where it has gained none."""
-        known = self._known
-        held = [each for module in self._module.modules() for each in module._parameters.values()]
-        # torch.func.functional_call puts plain tensors in the parameters' place for the length of a call.
-        if not [each for each in held if id(each) not in known and isinstance(each, Parameter)]:
+        if list(map(id, _members(self._modules))) == self._member_ids:
             return []
-        self._known = {id(each): each for each in (None, *held)}
+        known, modules = set(self._member_ids), list(self._module.modules())
+        members = _members(modules)
+        # torch.func.functional_call puts plain tensors in the parameters' place for the length of a call.
+        if not any(id(each) not in known and isinstance(each, (Parameter, Module)) for each in members):
+            return []
         self.parameters = self._not_ignored(self._module.named_parameters(remove_duplicate=False))
+        self._modules, self._members, self._member_ids = modules, members, list(map(id, members))
         return [each for each in self.parameters.values() if id(each) not in known]
 
     def buffers(self) -> list[torch.Tensor]:
@@ -108,6 +112,10 @@ def restore_as_single_rank(wrapper: Module, state: dict[str, Any]) -> None:
     """Finish unpickling a wrapper in a process that has no other ranks."""
     wrapper.__class__ = SingleRank
     wrapper.__setstate__({name: state[name] for name in vars(Module()) if name in state})
+
+
+def _members(modules: list[Module]) -> list[object]:
+    return [each for module in modules for held in (module._parameters, module._modules) for each in held.values()]
 
 
 def _plain_name(name: str) -> str:

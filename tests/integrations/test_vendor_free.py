@@ -21,7 +21,6 @@ EXTRAS = {
 NAMES = "neuron|trainium|inferentia|gaudi|habana|synapse|libtpu|pjrt|xla|cuda|cudnn|nvidia|rocm|[nhxr]ccl|amazon|google"
 WORDS = re.compile(r"(?:[thxn]pu|mps|aws|amd|hip|intel|apple|gcp|efa|trn|inf(?=[12]))s?\d*")
 
-pytestmark = pytest.mark.quick
 each_source = pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(FOLDER)))
 
 
@@ -30,11 +29,13 @@ def vendors_in(text):
     return {*re.findall(NAMES, text.lower()), *(word.lower() for word in words if WORDS.fullmatch(word.lower()))}
 
 
+@pytest.mark.quick
 def test_all_five_adapters_are_searched():
     assert set(EXTRAS) <= {path.relative_to(FOLDER).parts[0].removesuffix(".py") for path in SOURCES}
 
 
 @each_source
+@pytest.mark.quick
 def test_no_adapter_names_a_vendor(path):
     assert vendors_in(path.read_text()) == set()
 
@@ -42,10 +43,12 @@ def test_no_adapter_names_a_vendor(path):
 @pytest.mark.parametrize(
     "text", ["torch.cuda", "XLAStrategy", "is_hpu", "HPUAccelerator", "# on TPUs", "'hccl'", "trn1", "useMps", "Intel"]
 )
+@pytest.mark.quick
 def test_the_search_finds_a_vendor(text):
     assert vendors_in(text)
 
 
+@pytest.mark.quick
 def test_the_search_passes_ordinary_words():
     assert vendors_in("output input json.dumps ownership default draws info inf intelligent") == set()
 

@@ -148,6 +148,16 @@ def test_two_forward_passes_may_precede_the_backward_passes(device, group, heads
         pair.assert_same_gradients()
 
 
+@on_ranks("cpu")
+def test_a_model_that_is_cast_after_wrapping_is_still_averaged(device, group):
+    pair = Pair(device, group)
+    pair.model.module.double()
+    pair.reference.double()
+    pair.batches = pair.batches.double()
+    pair.backward()
+    pair.assert_same_gradients()
+
+
 @everywhere
 def test_a_gradient_penalty_is_averaged(device, group):
     pair = Pair(device, group)
@@ -263,6 +273,7 @@ def test_a_copy_is_made_by_one_rank_alone_and_averages_its_own_gradients(device,
         if turn == group.rank:
             pair.model = copy.deepcopy(original) if how == "deepcopy" else pickle.loads(pickle.dumps(original))
         group.barrier()
+    device.to(pair.model)  # Gaudi's lazy mode loads onto the CPU.
     assert isinstance(pair.model, ParallelModule)
     assert type(pair.model) is type(original)
     pair.set_trainable("body", True)

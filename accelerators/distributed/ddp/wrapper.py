@@ -28,10 +28,16 @@ from accelerators.protocol import Device
 from accelerators.protocol._parallel import ParallelModule
 
 F = TypeVar("F", bound=Callable[..., Any])
+_Key = tuple[int, torch.dtype, torch.device]
 
 _HAS_INIT_SYNC = "init_sync" in inspect.signature(parallel.DistributedDataParallel).parameters  # From torch 2.6.
 _PLACEHOLDER = "_accelerators_placeholder"
 _engine = torch.autograd.Variable._execution_engine
+
+
+def _key(parameter: Parameter) -> _Key:
+    """A cast or a move detaches a parameter from the reducer, so it then counts as another one."""
+    return id(parameter), parameter.dtype, parameter.device
 
 
 def _not_compiled(method: F) -> F:
@@ -100,7 +106,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
 
     def _start(self, sync: ReplicaSync) -> None:
         self._sync, self._state, self._progress = sync, ReplicatedState(self.module), _Progress()
-        self._reduced: dict[int, Parameter] = self._trainable()
+        self._reduced = self._trainable()
         # These modes of torch's drive the reducer themselves.
         self._can_rebuild = not (
             self.mixed_precision
@@ -109,36 +115,61 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
             or any(hasattr(each, "_in_backward_optimizers") for each in self._reduced.values())
         )
 
-    def _trainable(self) -> dict[int, Parameter]:
-        return {id(each): each for each in self._state.parameters.values() if each.requires_grad}
+    def _trainable(self) -> dict[_Key, Parameter]:
+        return {_key(each): each for each in self._state.parameters.values() if each.requires_grad}
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.autograd._profiler_enabled() or not self._can_rebuild:
+            return super().forward(*inputs, **kwargs)
+        # The same steps without torch's context managers, which cost as much time as this class adds.
+        self._before_forward()
+        inputs, kwargs = super()._pre_forward(*inputs, **kwargs)
+        stock = parallel.DistributedDataParallel
+        outer, stock._active_ddp_module = stock._active_ddp_module, self  # A compiled module reads the buckets' size.
+        try:
+            output = self.module(*inputs, **kwargs)
+        finally:
+            stock._active_ddp_module = outer
+        self._after_forward(output)
+        return super()._post_forward(output)
 
     @_not_compiled
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            self._progress.end_is_watched = False  # It stays set after a backward pass that raised.
-            if self._progress.forward_passes or self._progress.reducing:
-                self._require_finished()
-            added = self._state.find_new_parameters()
-            # A frozen parameter is dropped only once a backward pass starts, since it may be thawed again until then.
-            if added or not self._trainable().keys() <= self._reduced.keys():
-                self._follow_parameters(added)
+        self._before_forward()
         return super()._pre_forward(*inputs, **kwargs)
 
     @_not_compiled
     def _post_forward(self, output: Any) -> Any:
-        if torch.is_grad_enabled() and self._can_rebuild:
-            progress = self._progress
-            if self.require_backward_grad_sync:
-                nodes = output_nodes(output)
-                for node in nodes:
-                    node.register_prehook(self._enter_backward)
-                if not nodes and self._parameters_changed():  # The output is an object that hides its tensors.
-                    self._follow_parameters([])
-                progress.forward_passes += 1
-                progress.unreached_outputs += len(nodes)
-            else:
-                progress.has_local_gradients = True
+        if self._can_rebuild:
+            self._after_forward(output)
         return super()._post_forward(output)
+
+    def _before_forward(self) -> None:
+        if not torch.is_grad_enabled():
+            return
+        progress = self._progress
+        progress.end_is_watched = False  # It stays set after a backward pass that raised.
+        if progress.forward_passes or progress.reducing:
+            self._require_finished()
+        added = self._state.find_new_parameters()
+        # A frozen parameter is dropped only once a backward pass starts, since it may be thawed again until then.
+        if added or not self._trainable().keys() <= self._reduced.keys():
+            self._follow_parameters(added)
+
+    def _after_forward(self, output: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        progress = self._progress
+        if not self.require_backward_grad_sync:
+            progress.has_local_gradients = True
+            return
+        nodes = output_nodes(output)
+        for node in nodes:
+            node.register_prehook(self._enter_backward)
+        if not nodes and self._parameters_changed():  # The output is an object that hides its tensors.
+            self._follow_parameters([])
+        progress.forward_passes += 1
+        progress.unreached_outputs += len(nodes)
 
     def _enter_backward(self, gradients: object) -> None:
         if not torch.autograd._is_checkpoint_valid():  # This is autograd.grad(), or backward() with `inputs`.
@@ -176,7 +207,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
             if may_go_on:
                 return
             parameters = self._state.parameters.items()
-            unused = [name for name, each in parameters if id(each) in self._reduced and each.grad is None]
+            unused = [name for name, each in parameters if _key(each) in self._reduced and each.grad is None]
             self._build_reducer()  # So that a program can freeze them and go on.
             self._progress.reset()
             raise unused_parameters_error(unused, self.process_group.rank()) from error
@@ -195,13 +226,16 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
 
     def _parameters_changed(self) -> bool:
         trainable, reduced = self._trainable().keys(), self._reduced.keys()
+        if trainable == reduced:
+            return False
         # Frozen parameters can stay where the reducer copes with unused ones, or gets no gradient at all.
-        return not trainable <= reduced if self._finds_unused or not trainable else trainable != reduced
+        return not (trainable <= reduced and (self._finds_unused or not trainable))
 
     def _follow_parameters(self, added: list[Parameter]) -> None:
         parameters = self._state.parameters
         if not self._can_rebuild:
-            new = [name for name, each in parameters.items() if each.requires_grad and id(each) not in self._reduced]
+            known = set(map(id, self._reduced.values()))  # By id alone, since mixed_precision casts them itself.
+            new = [name for name, each in parameters.items() if each.requires_grad and id(each) not in known]
             if new:
                 raise ReplicaError(
                     f"The parameter {new[0]!r} began to train after data_parallel(), and DDP cannot take it in with "
