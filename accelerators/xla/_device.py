@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from accelerators.base import BaseDevice
 from accelerators.dtypes import DTypePolicy
 from accelerators.plugin_utils import require_equal_groups
-from accelerators.protocol import Memory, Placement, Probe, Ranks
+from accelerators.protocol import Counters, Memory, Placement, Probe, Ranks
 from accelerators.xla import _settings
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
     from datetime import timedelta
+    from pathlib import Path
 
     import torch
 
@@ -59,7 +61,7 @@ class XLADevice(BaseDevice):
     @property
     def capabilities(self) -> frozenset[str]:
         # Not "mesh": torch_xla reduces a DeviceMesh's subgroups over the whole world, with no error.
-        return frozenset({"shard", "split"})
+        return frozenset({"shard", "split", "profile"})
 
     @property
     def hardware_dtypes(self) -> DTypePolicy:
@@ -179,6 +181,17 @@ class XLADevice(BaseDevice):
         except RuntimeError:  # A runtime need not keep allocator statistics.
             return Memory()
         return Memory(used=info.get("bytes_used"), peak=info.get("peak_bytes_used"), total=info.get("bytes_limit"))
+
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        from accelerators.xla._profiler import profiler
+
+        return profiler(folder)
+
+    def counters(self) -> Counters:
+        self._bound()
+        from accelerators.xla._profiler import counters
+
+        return counters()
 
     def compile(self, module: T, **options: Any) -> T:
         return super().compile(module, **{"backend": "openxla", **options})
