@@ -69,7 +69,8 @@ def _train(
     group = live_group()
     group = group if group and group.world_size > 1 else None
     # torch_xla's own kernel stores the biased variance, so there a lone rank needs this code too.
-    if group is None and not any(isinstance(each, Tensor) and each.is_xla for each in (*args, *kwargs.values())):
+    inputs = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if group is None and all(each.device.type != "xla" for each in inputs):
         return forward(*args, **kwargs)
     if is_stock:
         return _stock_forward(group, layer, *args, **kwargs)

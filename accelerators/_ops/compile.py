@@ -70,7 +70,8 @@ class _Compiled:
 
 def _make_handle(module: torch.nn.Module, options: dict[str, Any], compiled: Any = None) -> Any:
     """A copy compiles at its first call, because its module may still be half built when this is called."""
-    handle: Any = object.__new__(_handle_class(type(module)))
+    kind: Any = type(module)
+    handle: Any = object.__new__(_handle_class(kind))
     own = {"__dict__": vars(module), "_orig_mod": module, "_compile_options": options, "_compiled_module": compiled}
     for name, value in own.items():
         object.__setattr__(handle, name, value)

@@ -26,7 +26,7 @@ _INDEXED = (
 @functools.cache
 def register_expert_operators() -> Any:
     """They last as long as the returned library, which the cache keeps alive. A vendor's own kernel is kept."""
-    library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library: Any = torch.library.Library("aten", "IMPL")
     kernels: dict[str, Callable[..., Tensor]] = {"histc": _histc, "_grouped_mm": _grouped_mm}
     for name, kernel in kernels.items():
         if hasattr(torch.ops.aten, name) and not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "XLA"):
