@@ -87,3 +87,14 @@ def test_a_gpu_without_bfloat16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Tesla K80")
     with pytest.raises(DTypeError, match=r"Tesla K80 has no bfloat16. Use autocast\(torch.float16\)"):
         device.autocast()
+
+
+@pytest.mark.parametrize(("mask", "explained"), [("1", True), ("0,1", False)])
+def test_nccl_failing_with_one_gpu_for_each_slurm_task_names_the_flags(mask, explained, monkeypatch):
+    dist, device = torch.distributed, cuda(CUDA_VISIBLE_DEVICES=mask)
+    monkeypatch.setattr(type(device), "torch_device", "cuda:0")
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(dist, "init_process_group", mock.Mock(side_effect=dist.DistBackendError("invalid ordinal")))
+    with pytest.raises(Exception, match="invalid ordinal") as caught:
+        device.start_backend(None, Ranks(1, 2, 1, 2, launcher="slurm"), timedelta(seconds=1))
+    assert ("--gres-flags=allow-task-sharing" in str(caught.value)) == explained

@@ -40,10 +40,15 @@ def test_mps_autocast(macos, torch, dtype):
     assert get_device("mps", host=machine(mac(macos, torch))).dtypes.autocast == dtype
 
 
-def test_an_old_macos_warns():
-    name, [warning] = choice(machine(mac("12.2.1")))
+@pytest.mark.parametrize(
+    ("macos", "torch", "remedy"),
+    [("12.7.6", "2.5.1", "macOS 13."), ("12.2.1", "2.9.0", "macOS 14."), ("13.7", "2.9.0", "14, or install torch 2.8")],
+)
+def test_a_macos_that_is_too_old_for_this_torch_warns(macos, torch, remedy):
+    name, [warning] = choice(machine(mac(macos, torch)))
     assert name == "cpu"
-    assert "macOS 12.2.1 is too old" in warning
+    assert f"macOS {macos} is too old" in warning
+    assert remedy in warning
 
 
 @pytest.mark.parametrize("part", [mac("15.1") | {"machine": "x86_64"}, {"machine": "aarch64"}, CUDA, ROCM, XPU])

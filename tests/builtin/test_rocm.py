@@ -46,7 +46,7 @@ def test_masks(env, expected):
 
 def test_two_masks_with_the_same_numbers_are_explained():
     _, [warning] = choice(machine(amd(4), ROCM, **{ROCR: "2,3", CUDA_MASK: "2,3"}))
-    assert "counted among those that ROCR_VISIBLE_DEVICES leaves" in warning
+    assert f"counts from 0 among the 2 that {ROCR}='2,3' leaves" in warning
 
 
 def test_too_many_ranks_name_the_mask_in_force():

@@ -30,13 +30,13 @@ def survey(host: Host) -> Inventory | None:
     """The AMD GPUs or why they are unusable. None if there are none, or only integrated ones that torch can't use."""
     boards, nodes = find_boards(host, _VENDOR), _topology(host)
     has_rocm = "hip" in host.torch_build
-    wsl = has_rocm and not nodes and host.exists(inventory.WSL_NODE)
-    if not (wsl or ((boards or nodes) and (has_rocm or _has_discrete(boards, nodes)))):
+    windows = has_rocm and not nodes and (host.platform == "win32" or host.exists(inventory.WSL_NODE))
+    if not (windows or _has_discrete(boards, nodes) or (has_rocm and (boards or nodes or host.exists(_NODE)))):
         return None
     for variable in masks(host):
         if inventory.hides_on_purpose(host.env[variable]):
             return inventory.hidden(host, variable)
-    if not wsl and (unreachable := _unreachable(host, nodes)):
+    if not windows and (unreachable := _unreachable(host, nodes)):
         return unreachable
     if not has_rocm:
         return inventory.wrong_torch(host, "AMD", "ROCm")
@@ -45,14 +45,19 @@ def survey(host: Host) -> Inventory | None:
         return inventory.unusable(Status.broken, reason, "Set only one of the two")
 
     granted = [node for node in nodes if host.accessible(_render_node(node))]
-    gpus = inventory.uncounted() if wsl else [_describe(index, node) for index, node in enumerate(granted)]
+    gpus = inventory.uncounted() if windows else [_describe(index, node) for index, node in enumerate(granted)]
     for variable in masks(host):
-        among = None if wsl else len(gpus)
+        left = len(gpus)
         gpus = (rocr_visible if variable == _ROCR else hip_visible)(host.env[variable], gpus)
+        if not gpus and variable != masks(host)[0]:
+            reason = (
+                f"{variable}={host.env[variable][:100]!r} selects no GPU, because it counts from 0 among the "
+                f"{left} that {_ROCR}={host.env[_ROCR][:100]!r} leaves"
+            )
+            return inventory.unusable(Status.broken, reason, "Set only one of the two")
         if not gpus:
-            after = f", counted among those that {_ROCR} leaves" if variable != masks(host)[0] else ""
-            return inventory.selects_nothing(host, variable, among, f"indices from 0 between commas{after}")
-    return inventory.available(gpus, counted=not wsl or bool(masks(host)), stack="rocm")
+            return inventory.selects_nothing(host, variable, None if windows else left, "indices from 0 between commas")
+    return inventory.available(gpus, counted=not windows or bool(masks(host)), stack="rocm")
 
 
 def _topology(host: Host) -> list[dict[str, int]]:
@@ -74,6 +79,9 @@ def _has_discrete(boards: list[Board], nodes: list[dict[str, int]]) -> bool:
 
 
 def _unreachable(host: Host, nodes: list[dict[str, int]]) -> Inventory | None:
+    if host.exists(_NODE) and not host.list(_TOPOLOGY):
+        reason = f"{_NODE} is present, but ROCm cannot list its GPUs without {_TOPOLOGY}"
+        return inventory.unusable(Status.no_driver, reason, "Let the container see the host's /sys")
     render_nodes = [path for node in nodes if host.exists(path := _render_node(node))]
     if not host.exists(_NODE) or not render_nodes:
         reason = f"An AMD GPU is present, but {'its node in /dev/dri' if host.exists(_NODE) else _NODE} is missing"

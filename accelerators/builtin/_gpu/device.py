@@ -6,6 +6,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from accelerators._probe import explain
+from accelerators._utils.messages import describe
 from accelerators.builtin._device import BuiltinDevice
 from accelerators.builtin._gpu.inventory import Inventory
 from accelerators.errors import DeviceUnavailableError, PlacementError
@@ -62,9 +63,20 @@ class GPUDevice(BuiltinDevice):
         # Given the device, nccl connects at once, and a barrier cannot put every rank on device 0. xccl gets none:
         # DeviceMesh splits a group that is bound to a device, and xccl cannot split.
         options: dict[str, Any] = {"device_id": self.torch_device} if backend == "nccl" else {}
-        dist.init_process_group(
-            backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout, **options
-        )
+        try:
+            dist.init_process_group(
+                backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout, **options
+            )
+        except dist.DistBackendError as error:
+            if backend != "nccl" or ranks.launcher != "slurm" or ranks.local_world_size == 1 or self.probe().count != 1:
+                raise
+            probe = Probe(
+                Status.broken,
+                reason=f"nccl could not start, and Slurm hides the other GPUs from this task: {describe(error)}",
+                remedy="nccl may need to reach the others. Give srun --gpus-per-node in place of --gpus-per-task, "
+                "or add --gres-flags=allow-task-sharing",
+            )
+            raise DeviceUnavailableError(explain(self.name, probe), probe) from error
 
     def stop_backend(self, *, failed: bool) -> None:
         from torch.distributed import distributed_c10d

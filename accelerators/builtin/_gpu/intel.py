@@ -25,8 +25,8 @@ def survey(host: Host) -> Inventory | None:
     """The Intel GPUs or why they are unusable. None if there are none, or only integrated ones that torch can't use."""
     boards = [board for board in find_boards(host, _VENDOR) if board.kind.startswith("0x03")]
     has_xpu = "xpu" in host.torch_build
-    windows = has_xpu and not boards and (host.platform == "win32" or host.exists(inventory.WSL_NODE))
-    if not (windows or any(has_xpu or _known_family(board) for board in boards)):
+    unlisted = has_xpu and not boards and _hides_its_boards(host)
+    if not (unlisted or any(has_xpu or _known_family(board) for board in boards)):
         return None
     mask = host.env.get(MASK, "").strip()
     if mask and inventory.hides_on_purpose(mask):
@@ -43,17 +43,24 @@ def survey(host: Host) -> Inventory | None:
 
     granted.sort(key=lambda board: _family(board) == _INTEGRATED)
     composite = host.env.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE"
-    gpus = inventory.uncounted() if windows else _describe(granted, composite)
-    visible = level_zero_visible(mask, gpus, [*map(_tiles, granted)] if composite and not windows else None)
+    gpus = inventory.uncounted() if unlisted else _describe(granted, composite)
+    visible = level_zero_visible(mask, gpus, [*map(_tiles, granted)] if composite and not unlisted else None)
     if not visible:
         grammar = "indices from 0 between commas; `device.tile` needs ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE"
-        return inventory.selects_nothing(host, MASK, None if windows else len(gpus), grammar)
+        return inventory.selects_nothing(host, MASK, None if unlisted else len(gpus), grammar)
     selected = _selected(host.env.get(_SELECTOR, "").strip(), visible)
     if not selected:
         return inventory.selects_nothing(host, _SELECTOR, len(visible), "level_zero:gpu")
     # torch uses integrated graphics only where it sees no discrete GPU.
     selected = [gpu for gpu in selected if gpu.model != _INTEGRATED] or selected
-    return inventory.available(selected, counted=not windows or len(selected) < len(gpus))
+    return inventory.available(selected, counted=not unlisted or len(selected) < len(gpus))
+
+
+def _hides_its_boards(host: Host) -> bool:
+    """Whether there can be a GPU that no PCI bus shows: on Windows, on WSL2, and in a sandbox with a render node."""
+    if host.platform == "win32" or host.exists(inventory.WSL_NODE):
+        return True
+    return not host.list(DEVICES) and any(name.startswith("renderD") for name in host.list("/dev/dri"))
 
 
 def _render_nodes(host: Host, boards: list[Board]) -> dict[Board, str]:
@@ -79,10 +86,14 @@ def _describe(boards: list[Board], composite: bool) -> list[GPU]:
 
 
 def _selected(selector: str, gpus: list[GPU]) -> list[GPU]:
-    """What SYCL's own filter leaves. Of its large grammar, only a plain list of indices is followed."""
-    if match := re.fullmatch(r"level_zero:([0-9]+(?:,[0-9]+)*)", selector):
-        return [gpu for index, gpu in enumerate(gpus) if str(index) in match[1].split(",")]
-    return [gpu._replace(unique_id=None) for gpu in gpus] if re.search(r"[0-9.!]", selector) else gpus
+    """What SYCL's own filter leaves. Of its large grammar, only plain lists of indices are followed."""
+    # torch uses Level Zero alone, so the terms for other backends change nothing.
+    terms = [term for term in selector.lower().split(";") if re.match(r"\s*!?(level_zero|\*)", term)]
+    lists = [re.fullmatch(r"\s*level_zero:([0-9]+(?:,[0-9]+)*)\s*", term) for term in terms]
+    if lists and all(lists):
+        chosen = {index for match in lists if match for index in match[1].split(",")}
+        return [gpu for index, gpu in enumerate(gpus) if str(index) in chosen]
+    return [gpu._replace(unique_id=None) for gpu in gpus] if re.search(r"[0-9.!]", "".join(terms)) else gpus
 
 
 def _known_family(board: Board) -> str | None:

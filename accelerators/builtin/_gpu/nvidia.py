@@ -15,12 +15,15 @@ _VENDOR = "0x10de"
 _DRIVER = "/proc/driver/nvidia"
 _CONTROL_NODE = "/dev/nvidiactl"
 _JETSON_NODE = "/dev/nvmap"
+_REQUEST = "NVIDIA_VISIBLE_DEVICES"
+_WSL_DRIVERS = "/usr/lib/wsl/drivers"
 
 
 def is_jetson(host: Host) -> bool:
     return (
         host.exists("/etc/nv_tegra_release")
         or host.exists("/dev/nvhost-ctrl-gpu")
+        or host.exists("/dev/nvgpu")  # From JetPack 6. A container may show nothing else.
         or "nvidia,tegra" in (host.read("/proc/device-tree/compatible") or "")
     )
 
@@ -31,7 +34,7 @@ def survey(host: Host) -> Inventory | None:
     minors = _minors(host) if host.exists(_CONTROL_NODE) else []
     jetson = not minors and is_jetson(host)
     windows = not minors and _has_windows_driver(host)
-    if not (minors or jetson or windows or host.list(f"{_DRIVER}/gpus") or find_boards(host, _VENDOR)):
+    if not (minors or jetson or windows or _has_traces(host)):
         return None
     mask = host.env.get(MASK)
     if inventory.hides_on_purpose(mask):
@@ -64,18 +67,33 @@ def _minors(host: Host) -> list[int]:
 def _has_windows_driver(host: Host) -> bool:
     if host.platform == "win32":
         return host.exists(host.env.get("SYSTEMROOT", "C:/Windows") + "/System32/nvcuda.dll")
-    # Docker on WSL2 mounts the library among the system's own.
-    folders = ("/usr/lib/wsl/lib", f"/usr/lib/{host.machine}-linux-gnu")
-    return host.exists(inventory.WSL_NODE) and any(host.exists(f"{folder}/libcuda.so.1") for folder in folders)
+    if not host.exists(inventory.WSL_NODE):
+        return False
+    # Docker's hook mounts the library among the system's own. CDI mounts only the driver's folder from Windows.
+    folders = ("/usr/lib/wsl/lib", f"/usr/lib/{host.machine}-linux-gnu", "/usr/lib64", "/.singularity.d/libs")
+    return any(host.exists(f"{folder}/libcuda.so.1") for folder in folders) or any(
+        host.exists(f"{_WSL_DRIVERS}/{name}/libcuda.so.1.1") for name in host.list(_WSL_DRIVERS) if name[:2] == "nv"
+    )
+
+
+def _has_traces(host: Host) -> bool:
+    """Whether a GPU without a device node shows in another way, so that the CPU is not chosen in silence."""
+    requested_on_wsl = _REQUEST in host.env and host.exists(inventory.WSL_NODE)
+    return bool(
+        requested_on_wsl or host.exists(_CONTROL_NODE) or host.list(f"{_DRIVER}/gpus") or find_boards(host, _VENDOR)
+    )
 
 
 def _without_nodes(host: Host) -> Inventory | None:
     """Why there is no device node, unless CUDA is going to create them on first use."""
-    if host.env.get("NVIDIA_VISIBLE_DEVICES", "").strip().lower() in ("none", "void"):
-        return inventory.hidden(host, "NVIDIA_VISIBLE_DEVICES")
+    if host.env.get(_REQUEST, "").strip().lower() in ("none", "void"):
+        return inventory.hidden(host, _REQUEST)
     if host.list(f"{_DRIVER}/gpus") and not host.exists(_CONTROL_NODE) and host.exists("/usr/bin/nvidia-modprobe"):
         return None
-    if host.exists(_DRIVER):
+    if host.exists(inventory.WSL_NODE):
+        reason = "WSL2 offers a GPU, but NVIDIA's libcuda is missing"
+        remedy = "Install NVIDIA's driver on Windows, and start a container with `docker run --gpus all`"
+    elif host.exists(_DRIVER) or host.exists(_CONTROL_NODE):
         reason = "The NVIDIA driver is loaded, but there is no /dev/nvidia<N>"
         remedy = "Give the container a GPU (`docker run --gpus all`); outside one, run `nvidia-smi` once as root"
     else:
@@ -113,6 +131,8 @@ def _describe(host: Host, minors: list[int]) -> list[GPU]:
         # Prefer the driver's list, since a node can outlive its GPU, unless that list is empty or incomplete.
         if not known or not all("Device Minor" in board for board in listed):
             return _from_nodes(sorted(granted, key=int))
+        if len(known) < len(granted) and _lists_only_requested(host):
+            return _from_nodes(sorted(granted, key=int))
         listed = known
     boards = [board for board in listed if board.get("GPU Excluded") != "Yes"]
     # CUDA numbers the fastest GPU first, so indices follow the PCI order only if all are the same model.
@@ -126,6 +146,11 @@ def _describe(host: Host, minors: list[int]) -> list[GPU]:
         unique_id = (uuid or board.get("address")) if in_bus_order else None
         gpus.append(GPU(str(index), uuid, unique_id, board.get("Model")))
     return gpus
+
+
+def _lists_only_requested(host: Host) -> bool:
+    """Whether NVIDIA's container hook made the driver's list. Under `--privileged`, CUDA sees the other GPUs too."""
+    return _REQUEST in host.env or f" {_DRIVER} tmpfs " in (host.read("/proc/mounts") or "")
 
 
 def _from_nodes(minors: list[str]) -> list[GPU]:
