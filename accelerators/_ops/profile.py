@@ -23,7 +23,7 @@ def profile(device: Driver, ranks: Ranks, folder: str | os.PathLike[str]) -> Abs
     require_capability(device, "profile")
     if not isinstance(folder, str | os.PathLike) or "://" in str(folder):
         raise ArgumentError(
-            f"The folder is {folder!r:.200}, but profilers write only to a local path. Give one, and copy it afterwards."
+            f"The folder is {folder!r:.200}, but profilers write only to a local path. Give one, and copy it later."
         )
     return _traced(device, ranks, Path(folder).expanduser().absolute())
 

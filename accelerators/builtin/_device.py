@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from functools import cached_property
 
 from accelerators._utils.parsing import release
 from accelerators.base import BaseDevice
+from accelerators.protocol import Counters
 
 _FIRST_TO_SHARD = (2, 8)  # The first torch whose `fully_shard` can be told to reduce with plain sums.
+_ALWAYS = frozenset({"split", "profile"})
 
 
 class BuiltinDevice(BaseDevice):
@@ -16,8 +19,8 @@ class BuiltinDevice(BaseDevice):
     @property
     def capabilities(self) -> frozenset[str]:
         if self._lacks_collectives:
-            return frozenset({"split"})
-        return frozenset({"mesh", "split"} if self._torch_is_before(_FIRST_TO_SHARD) else {"shard", "mesh", "split"})
+            return _ALWAYS
+        return _ALWAYS | ({"mesh"} if self._torch_is_before(_FIRST_TO_SHARD) else {"shard", "mesh"})
 
     def remedy_for(self, capability: str) -> str | None:
         if capability not in ("shard", "mesh") or capability in self.capabilities:
@@ -25,6 +28,15 @@ class BuiltinDevice(BaseDevice):
         if self._lacks_collectives:
             return f"Here {self.name} has only gloo, on which torch does not shard its tensors. Use data_parallel()."
         return f"Install torch {'.'.join(map(str, _FIRST_TO_SHARD))} or later."
+
+    def counters(self) -> Counters:
+        self.activate()
+        dynamo = sys.modules.get("torch._dynamo.utils")  # Importing it takes seconds, and torch.compile has done so.
+        # An operator without a CUDA kernel raises. xpu and mps can run it on the CPU, and keep no count.
+        return Counters(
+            compilations=dynamo.counters["stats"]["unique_graphs"] if dynamo else 0,
+            cpu_fallbacks={} if self.device_type in ("cpu", "cuda") else None,
+        )
 
     @property
     def _lacks_collectives(self) -> bool:

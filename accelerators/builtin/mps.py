@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from accelerators._utils.parsing import release
 from accelerators.builtin._device import BuiltinDevice
@@ -12,7 +13,9 @@ from accelerators.builtin._policies import THROUGH_HOST, without_float64
 from accelerators.dtypes import DTypePolicy
 from accelerators.protocol import Memory, Placement, Probe, Ranks, Status
 
-_OLDEST_MACOS = (12, 3)
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+    from pathlib import Path
 
 
 class MPSDevice(BuiltinDevice):
@@ -31,9 +34,11 @@ class MPSDevice(BuiltinDevice):
     def probe(self) -> Probe:
         if (self.host.platform, self.host.machine) != ("darwin", "arm64"):
             return Probe(Status.no_hardware, count=0, reason="This is not a Mac with Apple silicon")
-        if self._macos_is_before(_OLDEST_MACOS):
-            reason = f"macOS {self._macos()} is too old for torch to use the GPU"
-            return Probe(Status.no_driver, count=0, reason=reason, remedy="Update macOS")
+        oldest = 13 if self._torch_is_before((2, 9)) else 14
+        if self._macos_is_before((oldest,)):
+            reason = f"macOS {self._macos()} is too old for this torch to use the GPU"
+            older_torch = "" if self._macos_is_before((13,)) else ", or install torch 2.8"
+            return Probe(Status.no_driver, count=0, reason=reason, remedy=f"Update to macOS {oldest}{older_torch}")
         if self.host.package_version("torch") is None:
             return Probe(Status.no_software, count=0, reason="torch is not installed", remedy="Install torch")
         return Probe(Status.available, count=1, model="Apple silicon")
@@ -57,6 +62,12 @@ class MPSDevice(BuiltinDevice):
         import torch
 
         return Memory(used=torch.mps.current_allocated_memory(), total=torch.mps.recommended_max_memory())
+
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        """The host's side only. torch's profiler has no activity for mps, and Apple's writes no file by itself."""
+        from accelerators._ops.profile import torch_profiler
+
+        return torch_profiler("cpu", folder)
 
     def _macos_is_before(self, wanted: tuple[int, ...]) -> bool:
         """False if the version is unknown."""

@@ -8,12 +8,15 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from accelerators import DTypePolicy, Memory, Placement, Ranks, RendezvousError, Status, UnsupportedError
+from accelerators import ArgumentError, DTypePolicy, Memory, Placement, Ranks, RendezvousError, Status, UnsupportedError
 from accelerators.plugin_utils import unusable
+from accelerators.protocol import Counters
 from accelerators_neuron._device import FLOATS, NeuronDevice
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
     from datetime import timedelta
+    from pathlib import Path
 
     import torch
 
@@ -26,6 +29,7 @@ _INT64_MODE = "TORCH_NEURONX_INT64_MODE"
 _EXACT_INT64_MODES = ("native_strict", "cpu_fallback")
 _INT64_MODES = ("native", "packed", "cpu_bounce", *_EXACT_INT64_MODES)
 _NUMA_PIN = "NEURON_NUMA_PIN"
+_METRICS = "TORCH_NEURONX_METRICS_ENABLED"
 
 
 class NativeNeuron(NeuronDevice):
@@ -52,7 +56,7 @@ class NativeNeuron(NeuronDevice):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        return frozenset({"shard", "mesh", "split"})
+        return frozenset({"shard", "mesh", "split", "profile"})
 
     def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
         for size in sorted({len(members) for members in groups}):
@@ -71,6 +75,8 @@ class NativeNeuron(NeuronDevice):
         importlib.import_module("torch_neuronx")  # `import torch` has loaded it, unless autoloading is off.
         if not hasattr(torch, "neuron"):
             raise RuntimeError("another package has taken torch's only slot for a third-party device")
+        if _METRICS not in self.host.env:  # They are off by default, and `counters` would miss what came before it.
+            importlib.import_module("torch_neuronx.metrics").set_enabled(True)
         self._had_group = dist.is_initialized() and "neuron" in dist.get_backend()
         if ranks.world_size > 1 and not self._had_group:
             if dist.is_initialized():
@@ -128,6 +134,27 @@ class NativeNeuron(NeuronDevice):
     def memory(self) -> Memory:
         memory = super().memory()
         return dataclasses.replace(memory, total=memory.total or None)  # The vendor gives 0 when its query fails.
+
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        from torch.profiler import ProfilerActivity, profile
+        from torch_neuronx.profiling import NeuronConfig, NeuronProfiler, ProfileMode
+
+        if ";" in str(folder):
+            raise ArgumentError(f"Neuron's profiler would cut the path {folder} at its ';'. Give a folder without one.")
+        # Without a config only rank 0 is traced. The default modes add an instruction trace, which takes gigabytes.
+        config = NeuronConfig(modes=[ProfileMode.RUNTIME], profile_output_dir=str(folder))
+        return profile(
+            activities=[ProfilerActivity.CPU, ProfilerActivity.PrivateUse1],
+            experimental_config=config,
+            on_trace_ready=NeuronProfiler(config).export_trace,
+        )
+
+    def counters(self) -> Counters:
+        self.activate()
+        vendor, metrics = map(importlib.import_module, ("torch_neuronx", "torch_neuronx.metrics"))
+        compiled = metrics.get_counter_value("CompilationCache.TotalCompilations") or 0
+        # The vendor keeps the names of the operators that fell back, and no counts.
+        return Counters(compiled if metrics.is_enabled() else None, dict.fromkeys(sorted(vendor.get_fallback_ops()), 1))
 
     def compile(self, module: T, **options: Any) -> T:
         return super().compile(module, **{"backend": "neuron", "dynamic": False, **options})

@@ -10,13 +10,18 @@ import importlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from accelerators import DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
+from accelerators import ArgumentError, DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
 from accelerators.plugin_utils import require_equal_groups, temporary_environ, with_rng_replay
+from accelerators.protocol import Counters
 from accelerators_tpu._device import POLICY, TPUDevice
 from accelerators_tpu._hardware import Chip, Hardware, Shape
 from accelerators_tpu._software import require_torch_for_native, wrong_stack
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+    from pathlib import Path
 
 T = TypeVar("T")
 
@@ -43,7 +48,7 @@ class NativeTPU(TPUDevice):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        return frozenset({"shard", "mesh", "split"})
+        return frozenset({"shard", "mesh", "split", "profile"})
 
     def check_groups(self, groups: Sequence[Sequence[int]], ranks: Ranks) -> None:
         require_equal_groups(groups, "torch-tpu")
@@ -126,6 +131,24 @@ class NativeTPU(TPUDevice):
             peak=statistics.get("allocated_bytes.all.peak"),
             total=getattr(properties, "hbm_bytes_per_device", None) or properties.total_memory,  # Renamed in 0.3.
         )
+
+    def profiler(self, folder: Path) -> AbstractContextManager[object]:
+        from torch.profiler import ProfilerActivity, profile
+
+        if any(mark in str(folder) for mark in ',"\\'):
+            raise ArgumentError(
+                f"torch-tpu's profiler would misread the path {folder}. Give one without a comma, quote or backslash."
+            )
+        return profile(
+            activities=[ProfilerActivity.CPU, ProfilerActivity.PrivateUse1],
+            experimental_config=_tpu().profiler.TpuProfilerConfig(run_dir=folder),
+            on_trace_ready=lambda run: run.export_chrome_trace(str(folder / "trace.json")),
+        )
+
+    def counters(self) -> Counters:
+        self.activate()
+        misses = getattr(_tpu(), "_get_cache_misses", None)  # It is private, so a later release may drop it.
+        return Counters(compilations=misses() if misses else None)
 
     def compile(self, module: T, **options: Any) -> T:
         return super().compile(module, **{"backend": "tpu", **options})

@@ -33,6 +33,8 @@ PRESETS = [
         snapshot=TRN2.snapshot,
         modules={
             "torch_neuronx": f"{__name__}.native._torch_neuronx",
+            "torch_neuronx.metrics": f"{__name__}.native._metrics",
+            "torch_neuronx.profiling": f"{__name__}.native._profiling",
             "torch_neuronx.neuron": f"{__name__}.native._neuron",
             "torch_neuronx.python_ops.nki_kernels.rng_state": f"{__name__}.native._rng_state",
         },

@@ -3,6 +3,8 @@
 import importlib
 import os
 
+_fallback_ops: set[str] = set()  # `FallbackOpTracker`. Here every operator has a kernel.
+
 
 def _autoload() -> None:
     """The `torch.backends` entry point. Importing this module does the work, during which torch looks this up."""
@@ -20,12 +22,16 @@ def _load() -> None:
     os.environ.setdefault("NEURON_LOGICAL_NC_CONFIG", "2")
     runtime.device.register(importlib.import_module("torch_neuronx.neuron"))
     _lanes.install()
-    runtime.device.add_compile_backend("neuron")
+    runtime.device.add_compile_backend("neuron", importlib.import_module("torch_neuronx.metrics")._count_compilation)
     NeuronGroup.register()
 
 
 def is_neuron_runtime_initialized() -> bool:
     return bool(importlib.import_module("torch_neuronx.neuron").is_initialized())
+
+
+def get_fallback_ops() -> list[str]:
+    return list(_fallback_ops)
 
 
 _load()

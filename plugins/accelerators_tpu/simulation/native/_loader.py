@@ -17,12 +17,14 @@ import torch  # noqa: E402
 def load() -> None:
     """The `torch.backends` entry point. It registers the device and its backends, and leaves the runtime alone."""
     os.environ[_AUTOLOAD] = _users_choice
+    from accelerators_tpu.simulation.native import _profiler
     from accelerators_tpu.simulation.native._backend import TPUGroup
-    from accelerators_tpu.simulation.native._module import build_module
+    from accelerators_tpu.simulation.native._module import build_module, count_compilation
     from accelerators_tpu.simulation.native._runtime import runtime
 
     runtime.device.register(build_module())
-    runtime.device.add_compile_backend("tpu")
+    runtime.device.add_compile_backend("tpu", count_compilation)
+    _profiler.install()
     TPUGroup.register("tpu")
     _default_to_tpu_backend()
 

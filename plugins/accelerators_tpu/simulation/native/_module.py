@@ -13,9 +13,17 @@ from typing import Any
 import torch
 
 from accelerators_tpu.simulation._machines import CHIPS
+from accelerators_tpu.simulation.native._profiler import TpuProfilerConfig
 from accelerators_tpu.simulation.native._runtime import runtime
 
 _device = runtime.device
+_cache_misses = 0
+
+
+def count_compilation() -> None:
+    """A chip also needs eager operators compiled. Here only `torch.compile`'s graphs count."""
+    global _cache_misses
+    _cache_misses += 1
 
 
 class _Module(ModuleType):
@@ -60,6 +68,8 @@ def build_module() -> ModuleType:
         get_device_properties=lambda device=None: SimpleNamespace(
             name="TPU v6e", total_memory=_device.total_memory, multi_processor_count=1
         ),
+        profiler=SimpleNamespace(TpuProfilerConfig=TpuProfilerConfig),
+        _get_cache_misses=lambda: _cache_misses,
         _is_in_bad_fork=lambda: runtime.in_bad_fork,
     )
     return module
