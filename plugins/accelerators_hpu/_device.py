@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from types import ModuleType
@@ -15,16 +15,20 @@ from accelerators import (
     DeviceUnavailableError,
     DTypePolicy,
     Memory,
+    Peer,
     Placement,
     Probe,
     Ranks,
 )
 from accelerators.plugin_utils import ProbeBuilder, release
+from accelerators.protocol import Counters
 from accelerators_hpu._hardware import GAUDI1, Card, explain_no_cards, find_cards
 from accelerators_hpu._software import MODE, installed_mode, keeps_int64, mode_of, require_software, tidied_switches
-from accelerators_hpu._vendor_writes import DISTRIBUTION, MODULE_ID, VISIBLE
+from accelerators_hpu._vendor_writes import ANY_MODULE, DISTRIBUTION, MODULE_ID, VISIBLE
 
 if TYPE_CHECKING:
+    from datetime import timedelta
+
     import torch
 
 T = TypeVar("T")
@@ -42,6 +46,8 @@ class Gaudi(BaseDevice):
 
     _lazy_core: ModuleType | None = None
     """`habana_frameworks.torch.core`, once it has loaded in lazy mode."""
+    _job: tuple[torch.distributed.Store, int, timedelta] | None = None
+    """The store, world size and timeout of a default group of several ranks."""
 
     def probe(self) -> Probe:
         with ProbeBuilder() as probe:
@@ -66,7 +72,7 @@ class Gaudi(BaseDevice):
 
     @property
     def capabilities(self) -> frozenset[str]:
-        return frozenset({"split"} if self._sharding_obstacle() else {"shard", "mesh", "split"})
+        return frozenset({"split", "profile", *(() if self._sharding_obstacle() else ("shard", "mesh"))})
 
     def remedy_for(self, capability: str) -> str | None:
         return self._sharding_obstacle() if capability in ("shard", "mesh") else None
@@ -75,7 +81,8 @@ class Gaudi(BaseDevice):
         from accelerators_hpu._cards import find_modules, pinned_module, spell
 
         self.visible_index(Ranks())  # Raises unless the device is available.
-        modules = find_modules(self.host, find_cards(self.host))
+        cards = find_cards(self.host)
+        modules = find_modules(self.host, cards)
         for fault in modules.left_out:
             warnings.warn(f"A Gaudi card is left out. {fault}", stacklevel=1)
         pinned = pinned_module(self.host, modules, ranks)
@@ -87,6 +94,11 @@ class Gaudi(BaseDevice):
         env, tidy = {MODULE_ID: str(module)}, spell(modules.addresses)
         if self.host.env.get(VISIBLE, tidy) != tidy:
             env[VISIBLE] = tidy
+        lists_all = VISIBLE in self.host.env and len(cards) > 1 and len(modules.addresses) == len(cards)
+        if ranks.world_size == 1 and pinned is None and lists_all and tidy == spell(sorted(modules.addresses)):
+            # Intel's container runtime writes such a list. With a module id too, the bridge would try no other card.
+            del env[MODULE_ID]
+            return Placement("hpu:0", physical=ANY_MODULE, env=env)
         return Placement("hpu:0", physical=str(module), unique_id=unique_id, env=env)
 
     def import_env(self, ranks: Ranks) -> Mapping[str, str]:
@@ -99,12 +111,47 @@ class Gaudi(BaseDevice):
             env[MODULE_ID] = self.host.env.get(MODULE_ID, "0")
         return env
 
+    def share(self, ranks: Ranks) -> Mapping[str, Any]:
+        if ranks.local_world_size == ranks.world_size:
+            return {}
+        from accelerators_hpu._hosts import INTERFACE, interfaces
+
+        return {
+            "module": self.place(ranks).physical,
+            "interfaces": interfaces() if ranks.local_rank == 0 else {},
+            INTERFACE: self.host.env.get(INTERFACE),
+        }
+
+    def agree(self, peers: Sequence[Peer]) -> Mapping[str, str]:
+        if not all(peer.shared for peer in peers):
+            return {}
+        from accelerators_hpu._hosts import agree_on_interface, warn_if_modules_differ
+
+        warn_if_modules_differ(peers)
+        return agree_on_interface(peers)
+
     def load_runtime(self, ranks: Ranks, placement: Placement) -> None:
         from accelerators_hpu._runtime import start
 
         self._lazy_core = start(self.host, self.probe(), self.dtypes, ranks, placement)
         # In lazy mode, another thread reads the source of a large non-blocking copy after the call has returned.
         self.async_copies = self._lazy_core is None
+
+    def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
+        self._job = (store, ranks.world_size, timeout) if ranks.world_size > 1 else None
+        super().start_backend(store, ranks, timeout)
+
+    def stop_backend(self, *, failed: bool) -> None:
+        from accelerators_hpu._teardown import abandon_groups, all_ranks_close
+
+        job, self._job, together = self._job, None, False
+        try:
+            together = job is None or all_ranks_close(*job, failed=failed)
+        finally:  # Ctrl-C can end that wait.
+            if together:
+                super().stop_backend(failed=failed)
+            else:
+                abandon_groups()
 
     def bind_thread(self, placement: Placement) -> None:
         """A process has one card. `hpu.set_device` would only rewrite the module id, or fail on it."""
@@ -140,6 +187,13 @@ class Gaudi(BaseDevice):
 
         statistics = hpu.memory_stats()
         return Memory(used=statistics["InUse"], peak=statistics["MaxInUse"], total=statistics["Limit"])
+
+    def counters(self) -> Counters:
+        self.activate()
+        from habana_frameworks.torch.hpu.metrics import metric_global
+
+        graphs, fallbacks = (dict(metric_global(name).stats()) for name in ("graph_compilation", "cpu_fallback"))
+        return Counters(graphs["TotalNumber"], dict(fallbacks["FallbackOps"]))  # The bridge goes on changing its own.
 
     def compile(self, module: T, **options: Any) -> T:
         self.activate()

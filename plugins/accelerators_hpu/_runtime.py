@@ -15,7 +15,7 @@ from accelerators_hpu._configure import BF16_LIST, FP32_LIST
 from accelerators_hpu._hardware import find_cards
 from accelerators_hpu._op_lists import read_file
 from accelerators_hpu._software import INT64, MODE
-from accelerators_hpu._vendor_writes import MODULE_ID, VISIBLE
+from accelerators_hpu._vendor_writes import ANY_MODULE, MODULE_ID, VISIBLE
 
 # The vendor's own lists have these, although they name no operator.
 _HARMLESS_NAMES = ("truediv", "iadd")
@@ -42,12 +42,15 @@ def start(host: Host, probe: Probe, policy: DTypePolicy, ranks: Ranks, placement
     if ranks.world_size > 1 and ranks.local_rank is not None:
         # The bridge reads only torchrun's and Open MPI's variables, and needs the world size when it claims.
         hccl.initialize_distributed_hpu(world_size=ranks.world_size, rank=ranks.rank, local_rank=ranks.local_rank)
+    if placement.physical == ANY_MODULE:
+        os.environ.pop(MODULE_ID, None)  # It was set for the import alone.
     try:
         hpu.init()
     except RuntimeError as error:
+        wanted = "any card" if placement.physical == ANY_MODULE else f"module {placement.physical}"
         raise unusable(
             Status.broken,
-            f"The Gaudi runtime could not claim module {placement.physical} ({error})",
+            f"The Gaudi runtime could not claim {wanted} ({error})",
             f"A card serves one process: see with hl-smi which are free, and list those in {VISIBLE}.",
         ) from error
     if "int64" not in policy.narrowed:
@@ -60,7 +63,7 @@ def _check_earlier_claim(host: Host, probe: Probe, ranks: Ranks, placement: Plac
     """Raise if the script already holds another card. Without a module id, the vendor took the first free one."""
     held = host.env.get(MODULE_ID, "").strip()
     any_will_do = ranks.local_world_size == 1 and probe.count == len(find_cards(host))
-    if held != placement.physical and (held or not any_will_do):
+    if placement.physical not in (held, ANY_MODULE) and (held or not any_will_do):
         raise PlacementError(
             f"This process already holds {f'Gaudi module {held}' if held else 'the first Gaudi card that was free'}, "
             f"but rank {ranks.rank} belongs on module {placement.physical}. "

@@ -7,6 +7,8 @@ from accelerators import Host
 DISTRIBUTION = "habana-torch-plugin"
 VISIBLE = "HABANA_VISIBLE_MODULES"
 MODULE_ID = "HLS_MODULE_ID"
+ANY_MODULE = "any"
+"""`Placement.physical` where the bridge takes the first free card."""
 
 _FILLED_IN = {"MASTER_ADDR": "localhost", "MASTER_PORT": "12345"}
 _COPIED = {

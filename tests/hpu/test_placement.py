@@ -1,13 +1,14 @@
 """From local rank to module id, and ranks that the vendor's import must not change."""
 
 import contextlib
+import sys
 import warnings
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelerators import AcceleratorError, DeviceUnavailableError, PlacementError, Ranks, get_ranks
+from accelerators import AcceleratorError, DeviceUnavailableError, Peer, PlacementError, Ranks, get_ranks
 from support.hpu import address, attribute, hpu, local, machine
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -124,6 +125,7 @@ def test_the_address_that_the_vendor_wrote_is_disowned():
     ],
     ids=["set at the start", "no bridge", "script with its own ranks"],
 )
+@pytest.mark.filterwarnings("ignore:This job spans several nodes")
 def test_the_same_address_from_the_user_is_kept(options):
     ranks = get_ranks(host=machine(**options))
     assert (ranks.master_addr, ranks.master_port) == ("localhost", 12345)
@@ -151,3 +153,50 @@ def test_any_variables_give_a_module_or_our_error(env):
     with contextlib.suppress(AcceleratorError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         assert device.place(local(1, 2)).physical in ("0", "1", "2")
+
+
+@pytest.mark.parametrize(
+    ("options", "module"),
+    [
+        ({"HABANA_VISIBLE_MODULES": "0,1,2,3,4,5,6,7"}, None),
+        ({"granted": [2, 3], "HABANA_VISIBLE_MODULES": "2,3"}, None),
+        ({"HABANA_VISIBLE_MODULES": "2,3"}, "2"),
+        ({"granted": [2, 3], "HABANA_VISIBLE_MODULES": "3,2"}, "3"),
+        ({"granted": [2, 3], "HABANA_VISIBLE_MODULES": "2,3", "HLS_MODULE_ID": 3}, "3"),
+    ],
+)
+def test_a_lone_process_takes_any_free_card_if_the_list_is_just_the_containers(options, module):
+    placement = hpu(**options).place(Ranks())
+    assert (placement.env.get("HLS_MODULE_ID"), placement.physical) == (module, module or "any")
+
+
+def agree_between_hosts(monkeypatch, *hosts):
+    """Each host has two ranks, and is given as the name of its outward interface and its variables."""
+    peers = []
+    for node, (interface, env) in enumerate(hosts):
+        own = f"192.0.2.{node + 1}"
+        found = {"127.0.0.1": "lo", "198.51.100.1": "virbr0", own: interface}
+        monkeypatch.setattr("accelerators_hpu._hosts.interfaces", found.copy)
+        for index in range(2):
+            ranks = Ranks(2 * node + index, 2 * len(hosts), index, 2, node)
+            peers.append(Peer(ranks, own, 1, hpu(**env).share(ranks)))
+    return hpu().agree(peers)
+
+
+def test_hccl_is_given_the_interfaces_of_the_rendezvous_unless_the_user_chose(monkeypatch):
+    name = "HCCL_SOCKET_IFNAME"
+    assert agree_between_hosts(monkeypatch, ("eth1", {}), ("ens5", {}), ("eth1", {})) == {name: "ens5,eth1"}
+    assert agree_between_hosts(monkeypatch, ("eth1", {}), ("eth1", {name: "ib0"})) == {}
+    assert agree_between_hosts(monkeypatch, ("eth1", {})) == {}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks Linux for addresses")
+def test_the_real_interfaces_are_listed():
+    from accelerators_hpu._hosts import interfaces
+
+    assert interfaces()["127.0.0.1"] == "lo"
+
+
+def test_hosts_with_different_modules_give_a_warning(monkeypatch):
+    with pytest.warns(UserWarning, match="modules 0,1, but host 1 uses 0,2"):
+        agree_between_hosts(monkeypatch, ("eth0", {}), ("eth0", {"granted": [0, 2]}))

@@ -119,3 +119,15 @@ def test_under_mpirun_with_torch_imported_first():
     lines = run([*OPENMPI, "-n", 2, *python(script(body))], env=env).check().stdout.splitlines()
     common = [["localhost", "12345", "2"], "openmpi", True, 2**25 + 1]
     assert sorted(map(json.loads, lines)) == [["4", *common], ["7", *common]]
+
+
+def test_a_lone_process_in_intels_container_passes_over_a_busy_card():
+    body = """
+        from accelerators_hpu.simulation.habana import _native
+        tried = []
+        _native.claim = lambda card: tried.append(card) or card != "Gaudi module 0"
+        device.activate()
+        report(tried, os.environ.get("HLS_MODULE_ID"))
+    """
+    (found,) = simulate("gaudi3-eager", script(body), {"HABANA_VISIBLE_MODULES": "0,1,2,3,4,5,6,7"})
+    assert found == [["Gaudi module 0", "Gaudi module 1"], None]

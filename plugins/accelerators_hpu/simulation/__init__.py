@@ -14,9 +14,11 @@ _MODULES = {
     for name, stand_in in {
         "autoload": "_autoload",
         "torch": "_torch",
+        "torch.activity_profiler": "_profiler",
         "torch.core": "_core",
         "torch.distributed.hccl": "_hccl",
         "torch.hpu": "_hpu",
+        "torch.hpu.metrics": "_metrics",
         "torch.hpu.random": "_random",
         "torch.utils.experimental": "_experimental",
         "torch.utils.internal": "_internal",

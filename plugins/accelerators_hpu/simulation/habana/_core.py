@@ -40,5 +40,5 @@ if _native.LAZY:
         for name in ("PT_HPU_WEIGHT_SHARING", "EXPERIMENTAL_WEIGHT_SHARING")
     )
 else:
-    _native.device.add_compile_backend("hpu_backend")
+    _native.device.add_compile_backend("hpu_backend", hpu.metrics._count_compilation)
 os.environ.setdefault("HABANA_PROFILE", "profile_api_light")

@@ -12,6 +12,7 @@ from typing import Any
 from accelerators_hpu.simulation import _machines
 from accelerators_hpu.simulation.habana import _native
 
+metrics = importlib.import_module("habana_frameworks.torch.hpu.metrics")
 random = importlib.import_module("habana_frameworks.torch.hpu.random")
 get_rng_state, get_rng_state_all = random.get_rng_state, random.get_rng_state_all
 set_rng_state, set_rng_state_all = random.set_rng_state, random.set_rng_state_all
