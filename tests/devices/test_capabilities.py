@@ -46,7 +46,7 @@ def test_capabilities_follow_the_stack_and_every_missing_one_has_a_remedy(name):
     make, capabilities = DEVICES[name]
     device = make()
     assert device.is_available()
-    assert device.capabilities == capabilities
+    assert device.capabilities == capabilities | {"profile"}
     if device.device_type != "xla":
         assert {each for each in ALL if device.remedy_for(each)} == ALL - capabilities
 
