@@ -95,9 +95,11 @@ def docs(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """Strict mypy on the source."""
+    """Strict mypy on the source, and on the engine that the manual shows to framework authors."""
     enter(session, USUAL, *ALL_GROUPS)
     run(session, "mypy")
+    page = Path("docs/frameworks/authors.md").read_text()
+    run(session, "mypy", "-c", page.split('title="engine.py"\n')[1].split("```")[0])
 
 
 @nox.session

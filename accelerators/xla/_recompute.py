@@ -55,10 +55,14 @@ class _Segment(torch.nn.Module):
         return tuple(tensors)
 
     def buffers(self, recurse: bool = True) -> Iterator[torch.Tensor]:
-        return (buffer for buffer in super().buffers(recurse) if buffer.is_xla)
+        return (buffer for buffer in super().buffers(recurse) if _on_xla(buffer))
 
     def parameters(self, recurse: bool = True) -> Iterator[torch.nn.Parameter]:
-        return (parameter for parameter in super().parameters(recurse) if parameter.is_xla)
+        return (parameter for parameter in super().parameters(recurse) if _on_xla(parameter))
+
+
+def _on_xla(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "xla"
 
 
 def _map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
@@ -121,7 +125,7 @@ def support_torch_checkpoint() -> None:
 def _replay(function: Callable[..., T], gradients: list[Any], /, *args: Any, **kwargs: Any) -> T:
     weights = [parameter for module in _modules_of(function) for parameter in module.parameters()]
     leaves = pytree.tree_leaves((args, kwargs, gradients, weights))
-    if tensors := {id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_xla}:
+    if tensors := {id(leaf): leaf for leaf in leaves if _on_xla(leaf)}:
         xm.optimization_barrier_(list(tensors.values()))
     return function(*args, **kwargs)
 
