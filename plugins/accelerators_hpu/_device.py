@@ -138,8 +138,12 @@ class Gaudi(BaseDevice):
         self.async_copies = self._lazy_core is None
 
     def start_backend(self, store: torch.distributed.Store, ranks: Ranks, timeout: timedelta) -> None:
-        self._job = (store, ranks.world_size, timeout) if ranks.world_size > 1 else None
-        super().start_backend(store, ranks, timeout)
+        import torch.distributed as dist
+
+        try:
+            super().start_backend(store, ranks, timeout)
+        finally:  # `stop_backend` follows whenever a group exists, even if starting it raised.
+            self._job = (store, ranks.world_size, timeout) if ranks.world_size > 1 and dist.is_initialized() else None
 
     def stop_backend(self, *, failed: bool) -> None:
         from accelerators_hpu._teardown import abandon_groups, all_ranks_close

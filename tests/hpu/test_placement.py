@@ -125,8 +125,8 @@ def test_the_address_that_the_vendor_wrote_is_disowned():
     ],
     ids=["set at the start", "no bridge", "script with its own ranks"],
 )
-@pytest.mark.filterwarnings("ignore:This job spans several nodes")
 def test_the_same_address_from_the_user_is_kept(options):
+    warnings.filterwarnings("ignore", "This job spans several nodes")
     ranks = get_ranks(host=machine(**options))
     assert (ranks.master_addr, ranks.master_port) == ("localhost", 12345)
 

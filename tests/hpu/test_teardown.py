@@ -10,7 +10,7 @@ pytestmark = pytest.mark.presets
 
 # Rank 0 stands for ranks that wait inside a collective on the card, where nothing wakes them.
 PRELUDE = """
-import atexit, os, pathlib, sys, time, torch
+import atexit, datetime, os, pathlib, sys, time, torch
 import torch.distributed as dist
 from accelerators import get_device
 
@@ -107,7 +107,7 @@ def test_closing_waits_no_longer_than_the_timeout(start):
     body = """
 group = device.init_process_group()
 store, size, _ = device._job
-device._job = store, size, __import__("datetime").timedelta(seconds=1)  # A short one from the start would be flaky.
+device._job = store, size, datetime.timedelta(seconds=1)  # A short one from the start would be flaky.
 rank_zero_is_stuck()
 sys.exit(3)
 """
