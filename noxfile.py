@@ -27,11 +27,10 @@ NEWEST_PYTHON = next(filter(shutil.which, (f"python3.{minor}" for minor in range
 HAS_XLA = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 14)
 # The parts of the suite that need no simulator, framework or cluster.
 CORE_TESTS = ("tests/core", "tests/group", "tests/cli", "tests/builtin", "-m", "not (xla or frameworks or presets)")
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
-FETCH_MODELS = f"""
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FETCH_MODEL = f"""
 from huggingface_hub import snapshot_download
-for name in {MODELS}:
-    snapshot_download(name, allow_patterns=["*.json", "merges.txt", "model.safetensors"], ignore_patterns="*/*")
+snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
 """
 ALL_GROUPS = ("types", "test", "frameworks")
 IMPORT_FRAMEWORKS = "import torch._dynamo, transformers.trainer, lightning, ray.train.torch"
@@ -196,7 +195,7 @@ def prepare_tests(environment: Environment) -> None:
 
 def fetch_model(environment: Environment) -> None:
     """Now, because the tests run without a network. If this fails they skip, or fail in CI."""
-    environment.call("python", "-c", FETCH_MODELS, check=False, HF_HUB_DISABLE_PROGRESS_BARS="1")
+    environment.call("python", "-c", FETCH_MODEL, check=False, HF_HUB_DISABLE_PROGRESS_BARS="1")
 
 
 def enter(session: nox.Session, environment: Environment, *groups: str) -> None:

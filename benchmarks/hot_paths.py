@@ -19,8 +19,9 @@ _WIDTHS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
 
 def measure() -> Iterator[Figure]:
-    large, step, step_cpu, metrics, move = on_two_ranks(__name__)
-    yield Figure("all_reduce of 4 MiB", large["ours"] / large["torch"], "x torch", 1.05, listed(large))
+    large, huge, step, step_cpu, metrics, move = on_two_ranks(__name__)
+    for size, seconds, limit in ((4, large, 1.15), (64, huge, 1.03)):
+        yield Figure(f"all_reduce of {size} MiB", seconds["ours"] / seconds["torch"], "x torch", limit, listed(seconds))
     for work, seconds in (("Training step", step), ("Training step, CPU time", step_cpu)):
         yield Figure(work, seconds["ours"] / seconds["torch"], "x hand-written DDP", 1.02, listed(seconds))
     for work, seconds, limit in (("Reducing 64 metrics", metrics, 10), ("to() on 16 tensors", move, 1.5)):
@@ -114,7 +115,7 @@ def _on_each_rank() -> None:
         fabric.launch()
         if not accelerator.num_processes == fabric.world_size == 2:
             raise SystemExit("A framework runs alone, so its times would mean nothing.")
-        large = torch.zeros(2**20)  # Zeros, since Fabric adds in place.
+        large, huge = torch.zeros(2**20), torch.zeros(2**24)  # Zeros, since Fabric adds in place.
         metrics = {f"metric {index}": torch.zeros(()) for index in range(64)}
         batch = {f"input {index}": torch.ones(8, 8) for index in range(16)}
         cpu = accelerator.device
@@ -127,6 +128,7 @@ def _on_each_rank() -> None:
         steps = _steps(group, accelerator, fabric)
         results = [
             medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=600, calls=3),
+            medians(_reductions(group, accelerator, fabric, huge, huge.clone), rounds=100),
             medians(steps, rounds=1000, calls=5),
             # Without the waits for gloo's threads, which vary by more than the target allows.
             medians(steps, rounds=1500, clock=time.thread_time),

@@ -42,7 +42,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def model_folder(name: str) -> str:
-    return name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"])
+    if Path(name).is_dir():
+        return name
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
 
 
 def load_sequences(folder: str, options: argparse.Namespace) -> list[torch.Tensor]:

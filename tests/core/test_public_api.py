@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import accelerators
+
 PIN = Path(__file__).with_name("public_api.txt")
 CORE = [
     "accelerators",
@@ -38,6 +40,11 @@ def call_shape(function):
     return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
 
 
+def is_private(base):
+    """Whether it is a base class of ours that has no lines of its own in the pin."""
+    return base.__module__.startswith("accelerators.") and not hasattr(accelerators, base.__name__)
+
+
 def describe(path, thing, *, members):
     if not inspect.isclass(thing):
         yield path + (call_shape(thing) if inspect.isfunction(thing) else "")
@@ -49,7 +56,9 @@ def describe(path, thing, *, members):
         "" if path in NOT_OURS_TO_CALL or not inspect.isfunction(thing.__init__) else call_shape(thing.__init__)
     )
     # An adapter's other members are its framework's.
-    names = {*vars(thing), *inspect.get_annotations(thing)} if members else {"device"} & {*vars(thing)}
+    owners = [thing, *(base for base in thing.__mro__[1:] if is_private(base))]
+    declared = {name for owner in owners for name in (*vars(owner), *inspect.get_annotations(owner))}
+    names = declared if members else {"device"} & {*vars(thing)}
     for name in sorted(name for name in names if not name.startswith("_")):
         yield from describe(f"{path}.{name}", getattr(thing, name, None), members=False)
 
