@@ -26,7 +26,11 @@ class Streams:
         self._thread = threading.local()
 
     def default_stream(self, device: Any = None) -> Stream:
-        return self.Stream(stream_id=0)
+        # Kept, because compiled code asks for it at each call, and Dynamo cannot trace the making of a stream.
+        default: Stream | None = getattr(self._thread, "default", None)
+        if default is None or default.device_index != self.state.current_index:
+            default = self._thread.default = self.Stream(stream_id=0)
+        return default
 
     def current_stream(self, device: Any = None) -> Stream:
         current: Stream | None = getattr(self._thread, "current", None)
