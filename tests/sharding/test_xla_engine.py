@@ -439,6 +439,10 @@ def test_what_cannot_work_is_refused(device, group):
         copy.deepcopy(model)
     with pytest.raises(ArgumentError, match=r"weight is float32 \[2, 3\] on rank 0, but float32 \[3, 3\] on rank 1"):
         device.shard(nn.Linear(3, 2 + group.rank))
+    module = nn.Linear(3, 2, dtype=torch.complex64)
+    with pytest.raises(ArgumentError, match="weight is complex64"):
+        device.shard(module)
+    assert module.weight.is_cpu
     module = Block()
     optimizer = torch.optim.SGD(module.parameters())
     device.shard(module)

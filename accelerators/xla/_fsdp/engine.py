@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from accelerators._ops.fsdp import Plan, Unit
+from accelerators._ops.fsdp import Options, Plan, Unit
 from accelerators._ops.fsdp.precision import normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.shards import RowShard, row_shard, set_row_shard
+from accelerators._utils.tensors import dtype_name, dtype_named
 from accelerators.errors import ArgumentError
-from accelerators.protocol import Group
+from accelerators.protocol import Device, Group
 from accelerators.protocol._parallel import ParallelModule
 from accelerators.xla._fsdp.forward import gather_on_call
 from accelerators.xla._fsdp.gradients import Reducer
@@ -42,12 +43,6 @@ class Sharded(ParallelModule):
 
 
 def xla_engine(plan: Plan) -> ParallelModule:
-    for name, parameter in plan.module.named_parameters():
-        if parameter.dtype not in _SHARDED_DTYPES and parameter.requires_grad and parameter.dim():
-            raise ArgumentError(
-                f"The parameter {name!r} is {parameter.dtype}, but torch_xla shards only float32, bfloat16 and "
-                "float16. Call module.float() first."
-            )
     world, replicas = plan.group, plan.options.replicas
     group = world if replicas == 1 else world.split(world.rank // (world.world_size // replicas))
     reducer = Reducer(world.rank, world.world_size, replicas)
@@ -64,6 +59,23 @@ def xla_engine(plan: Plan) -> ParallelModule:
     root = Root(parameter_groups, replicated, reducer, Order(world, plan.module))
     gather_on_call(plan.module, root, plan.options.dtype)
     return Sharded(plan.module)
+
+
+def _check(device: Device, group: Group, units: list[Unit], options: Options) -> None:
+    """Refuse what FSDP cannot hold, while the module is still unchanged."""
+    for unit in units:
+        for name, parameter in unit.parameters.items():
+            converted = options.dtype is not None and parameter.is_floating_point()
+            stored = dtype_name(torch.float32 if converted else parameter.dtype)
+            stored = device.dtypes.replaced.get(stored, stored)
+            if parameter.requires_grad and parameter.dim() and dtype_named(stored) not in _SHARDED_DTYPES:
+                raise ArgumentError(
+                    f"The parameter {name} is {stored}, but torch_xla shards only float32, bfloat16 and float16. "
+                    "Convert it to one of those, for example with module.float()."
+                )
+
+
+vars(xla_engine)["check"] = _check
 
 
 def _load_unit(plan: Plan, unit: Unit, group: Group) -> dict[torch.dtype, list[nn.Parameter]]:
