@@ -1,5 +1,6 @@
 """hccl destroys a group with a barrier that has no deadline, so a rank that fails must stay out of it."""
 
+import sys
 import time
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from support.scripts import start_script_ranks
 
 pytestmark = pytest.mark.presets
+CLOSES_AT_EXIT = pytest.mark.skipif(sys.version_info >= (3, 14), reason="an exit handler can no longer remove another")
 
 # Rank 0 stands for ranks that wait inside a collective on the card, where nothing wakes them.
 PRELUDE = """
@@ -58,6 +60,7 @@ rank = dist.get_rank()
     assert (tmp_path / "left1").exists()
 
 
+@CLOSES_AT_EXIT
 def test_an_uncaught_error_ends_a_real_interpreter_with_its_traceback_and_its_checkpoint(start, tmp_path):
     body = """
 from accelerators.checkpoint import _background
@@ -103,6 +106,7 @@ with device.init_process_group() as group:
     assert [rank.wait().check().stdout.split()[0] for rank in start(body)] == ["2.0", "2.0"]
 
 
+@CLOSES_AT_EXIT
 def test_closing_waits_no_longer_than_the_timeout(start):
     body = """
 group = device.init_process_group()
