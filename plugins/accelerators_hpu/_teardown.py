@@ -51,7 +51,7 @@ def abandon_groups() -> None:
     """Make torch forget its groups, and keep the bridge from ever destroying them. The process goes on."""
     for group in distributed_c10d._world.pg_map:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))  # A global would be cleared while Python exits.
-    atexit.unregister(_BridgeExitHandler())
+    atexit.unregister(_BridgeExitHandler())  # type: ignore[arg-type]
     atexit.register(id, _ExitDeadline())
     # The bridge's C++ destructors come last. glibc passes the exit status to this call, which Python tells nobody.
     libc = ctypes.CDLL(None)
