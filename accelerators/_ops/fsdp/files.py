@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -57,15 +58,22 @@ def read_parts(wanted: Mapping[str, tuple[Stored, Index, torch.dtype | None]]) -
         if not (empty := torch.empty(stored.shape, dtype=dtype, device="meta")[index]).numel():
             parts[name] = torch.empty_like(empty, device="cpu")  # safetensors refuses an empty slice.
         elif stored.compute:
-            parts[name] = stored.compute()[index].to(dtype=dtype, copy=True)
+            parts[name] = _staged(stored.compute()[index], dtype)
         else:
             names_by_path[stored.path].append(name)
     for path, names in names_by_path.items():
         with _opened(path) as tensors:
             for name in names:
                 stored, index, dtype = wanted[name]
-                parts[name] = tensors[stored.key][index or ...].to(dtype=dtype, copy=True)
+                parts[name] = _staged(tensors[stored.key][index or ...], dtype)
     return parts
+
+
+def _staged(part: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """A copy in pages of its own. glibc would keep freed copies that lie between shards, doubling a rank's memory."""
+    dtype = dtype or part.dtype
+    pages = mmap.mmap(-1, part.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(part.shape).copy_(part)
 
 
 def _files(path: Path) -> list[Path]:

@@ -41,7 +41,7 @@ def shard(
             if peers and (check := getattr(engine, "check", None)):
                 check(device, peers, make_units(module, blocks), options)
             source = Source(peers, module, options.weights)
-            buffers = device.to(source.buffers())
+            buffers = device.to({name: buffer.clone() for name, buffer in source.buffers().items()})
         _empty(device, module, buffers, options.dtype)
         units = make_units(module, blocks)
         recomputed = outermost(blocks) if options.recompute else []

@@ -26,7 +26,9 @@ def single_rank(
 ) -> ParallelModule:
     module = units[-1].module
     for unit in units:
-        values = device.to(read(unit, lambda _: ()))
+        values = read(unit, lambda _: ())
+        # What is read from a file is only staged, and to() would not copy it on the CPU.
+        values = device.to({name: value.clone() for name, value in values.items()})
         replace_tensors(unit.module, {id(old): _like(old, values[name]) for name, old in unit.parameters.items()})
     if dtype not in (None, torch.float32):
         normalize_in_float32(module)
