@@ -76,10 +76,8 @@ def _describe(group: list[Position]) -> Iterator[str]:
     more = f" and {len(hosts) - _MOST_HOSTS} more hosts" if len(hosts) > _MOST_HOSTS else ""
     history = f"collective {first.collectives} was {first.collective}" if first.collective else "no collective yet"
     yield f"  {_ranks_of(group)} on {', '.join(hosts[:_MOST_HOSTS])}{more}: after step {first.step}; {history}"
-    if first.inside or first.running:
-        yield "    " + ", ".join(
-            filter(None, [first.running and "still running", first.inside and f"in {first.inside}"])
-        )
+    if doing := ["still running"] * first.running + [f"in {first.inside}"] * bool(first.inside):
+        yield f"    {', '.join(doing)}"
     yield from (f"    {line}" for line in first.lines)
 
 

@@ -101,7 +101,7 @@ class DistributedJob(Job):
         """So that a loop which uses torch alone counts as progress. A backend written in Python keeps no such count."""
         with suppress(RuntimeError, AttributeError):
             if type(self.process_group) is dist.ProcessGroup:
-                return int(self.process_group._get_sequence_number_for_group())
+                return int(self.process_group._get_sequence_number_for_group())  # type: ignore[attr-defined]
         return 0
 
     def _note_backend_failure(self, error: BaseException) -> None:
@@ -115,13 +115,15 @@ class DistributedJob(Job):
             error.args = (f"{error}\n{self.failure}",)
 
     def _abandon(self, why: str) -> None:
-        if self.world_size > 1:
-            store_is_up = failures.post_status(self._rendezvous, self.rank, why)
-            with suppress(TimeoutError):
-                call_with_deadline(lambda: store_is_up and self._rendezvous.withdraw(why), GRACE)
+        def tell_ranks() -> None:
+            self._rendezvous.withdraw(why)
             self._abort_channels()
+            self._rendezvous.leave()
+
+        if self.world_size > 1 and failures.post_status(self._rendezvous, self.rank, why):
             with suppress(TimeoutError):
-                call_with_deadline(lambda: store_is_up and self._rendezvous.leave(), 2 * GRACE)
+                return call_with_deadline(tell_ranks, 3 * GRACE)
+        return self._abort_channels()
 
     def _explain(self, members: Collection[int], cause: BaseException | None) -> str:
         if isinstance(cause, RendezvousError):

@@ -79,7 +79,7 @@ class ThreadGuard:
         store = self._job.store(f"threads/{self._name}")
         try:
             if post is not None:
-                store.append(key, json.dumps({"thread": post}) + "\n")  # type: ignore[attr-defined]
+                store.append(key, json.dumps({"thread": post}) + "\n")
             return [str(parse_object(line).get("thread")) for line in store.get(key).splitlines()]
         except RuntimeError:
             # The store has gone with rank 0. The collective itself reports that.

@@ -159,6 +159,20 @@ def test_a_long_pause_only_logs_once():
     assert results_of_ranks(pause, 2, 4, env={STALL: " 0.5 "}) == [(1, 2)] * 2
 
 
+def use_torch_alone():
+    records = []
+    with get_device().init_process_group() as group:
+        logging.getLogger("accelerators").addFilter(records.append)
+        for _ in range(60):
+            dist.all_reduce(torch.ones(1))
+            time.sleep(0.1)
+        return group.all_reduce(len(records))
+
+
+def test_torch_s_own_collectives_count_as_progress():
+    assert results_of_ranks(use_torch_alone, 2, env={STALL: 3}) == [0, 0]
+
+
 def test_zero_turns_reports_off():
     assert results_of_ranks(pause, 2, 1, env={STALL: 0}) == [(0, 2)] * 2
 
