@@ -20,8 +20,13 @@ _PREFIX = "_orig_mod."
 
 def compile_model(model: Any, options: dict[str, Any]) -> Any:
     if not isinstance(model, torch.nn.Module):
-        return torch.compile(model, **options)
+        return model if options.get("disable") else torch.compile(model, **options)
     module = uncompiled(model)
+    if options.get("disable"):
+        # Nothing is compiled, but a checkpoint from a device that did compile must still load.
+        if not any(getattr(hook, "hook", None) is _drop_prefix for hook in module._load_state_dict_pre_hooks.values()):
+            module._register_load_state_dict_pre_hook(_drop_prefix)
+        return module
     return _make_handle(module, options, torch.compile(module, **options))
 
 
@@ -32,6 +37,13 @@ def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     while isinstance(module, (_Compiled, torch_wrapper)):
         module = module._orig_mod
     return module
+
+
+def _drop_prefix(state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Rename the keys of torch's wrapper. `state` is a copy, from which torch loads the children next."""
+    while stored := [key for key in state if key.startswith(prefix + _PREFIX)]:
+        for key in stored:
+            state[prefix + key.removeprefix(prefix + _PREFIX)] = state.pop(key)
 
 
 class _Compiled:
@@ -61,10 +73,7 @@ class _Compiled:
         return _make_handle(copy.deepcopy(self._orig_mod, memo), self._compile_options)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Also takes the keys of torch's wrapper. `state` is a copy, from which torch loads the children next."""
-        while stored := [key for key in state if key.startswith(prefix + _PREFIX)]:
-            for key in stored:
-                state[prefix + key.removeprefix(prefix + _PREFIX)] = state.pop(key)
+        _drop_prefix(state, prefix)
         self._orig_mod._load_from_state_dict(state, prefix, *args, **kwargs)
 
 

@@ -160,15 +160,15 @@ class DistributedJob(Job):
             abort_gloo(gloo)
 
     def _shut_down(self, was_open: bool, *, failed: bool) -> None:
+        # Dropping a gloo group closes its connections, which tells a rank that still waits for this one. It also joins
+        # gloo's threads, which would abort the process if they freed a tensor while Python exits.
+        self._gloo_groups.clear()
+        for channel in list(self._host_channels):
+            channel.gloo = None
         try:
             if was_open and not self._adopted:
-                self.device.stop_backend(failed=failed)
+                self.device.stop_backend(failed=failed)  # Afterwards, since a backend may wait here for every rank.
         finally:
-            # Dropping a gloo group closes its connections, which tells a rank that still waits for this one. It also
-            # joins gloo's threads, which would abort the process if they freed a tensor while Python exits.
-            self._gloo_groups.clear()
-            for channel in list(self._host_channels):
-                channel.gloo = None
             if watchdog := self._watchdog:
                 self._watchdog = None
                 watchdog.close()

@@ -202,7 +202,7 @@ class Gaudi(BaseDevice):
     def compile(self, module: T, **options: Any) -> T:
         self.activate()
         if self._lazy_core:
-            return module
+            return super().compile(module, disable=True)
         if options.get("backend") == "inductor":
             raise ArgumentError("Gaudi does not support the backend 'inductor'. Leave it out to get 'hpu_backend'.")
         return super().compile(module, **{"backend": "hpu_backend"} | options)

@@ -72,8 +72,7 @@ class XLANeuron(NeuronDevice, XLADevice):
 
     def compile(self, module: T, **options: Any) -> T:
         """AWS does not support `torch.compile` on this stack, which compiles every step anyway."""
-        self.activate()
-        return module
+        return super().compile(module, disable=True)
 
     def _has_int64(self) -> bool:
         try:

@@ -49,6 +49,16 @@ def test_checkpoints_of_torch_s_own_wrapper_load(device):
         torch.testing.assert_close(list(model.state_dict().values()), list(stored.values()))
 
 
+@on_ranks("gaudi2-lazy", "trn1-xla")
+def test_they_load_where_nothing_is_compiled(device):
+    stored, module = torch.compile(network()).state_dict(), device.to(network())
+    assert device.compile(device.compile(module)) is module and len(module._load_state_dict_pre_hooks) == 1
+    for tensor in stored.values():
+        tensor.add_(1)
+    module.load_state_dict(stored)
+    torch.testing.assert_close([each.cpu() for each in module.state_dict().values()], list(stored.values()))
+
+
 @on_ranks("cpu")
 def test_only_the_result_runs_compiled_and_both_are_one_module(device):
     runs = []
