@@ -98,7 +98,9 @@ def types(session: nox.Session) -> None:
     enter(session, USUAL, *ALL_GROUPS)
     run(session, "mypy")
     page = Path("docs/frameworks/authors.md").read_text()
-    run(session, "mypy", "-c", page.split('title="engine.py"\n')[1].split("```")[0])
+    engine = Path(session.create_tmp(), "engine.py")
+    engine.write_text(page.split('title="engine.py"\n')[1].split("```")[0])
+    run(session, "mypy", str(engine))
 
 
 @nox.session

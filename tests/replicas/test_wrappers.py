@@ -300,7 +300,12 @@ def test_a_wrapper_that_a_job_saved_opens_in_a_plain_process(job):
 XLA_PICKLE = Path(__file__).with_name("xla_wrapper_0.1.pt")
 """Release 0.1 on trn1-xla: `torch.save(device.data_parallel(device.to(nn.Linear(2, 1))))`, with weights of 1 and 2."""
 
+reads_xla_pickles = pytest.mark.skipif(
+    not hasattr(torch._utils, "_rebuild_device_tensor_from_cpu_tensor"), reason="A later torch wrote the file"
+)
 
+
+@reads_xla_pickles
 @pytest.mark.quick
 def test_a_wrapper_that_the_first_release_saved_on_xla_opens():
     model = torch.load(XLA_PICKLE, map_location="cpu", weights_only=False)
@@ -308,6 +313,7 @@ def test_a_wrapper_that_the_first_release_saved_on_xla_opens():
     assert model(torch.tensor([10.0, 100.0])).item() == 210
 
 
+@reads_xla_pickles
 @on_ranks("cpu")
 def test_a_wrapper_from_a_world_of_one_warns_in_a_larger_job(group):
     with pytest.warns(UserWarning, match="averages no gradients"):
