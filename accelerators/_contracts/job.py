@@ -46,7 +46,9 @@ def placement(trial: Trial) -> str:
         return planned.device
     sharers = [rank for rank, place in enumerate(places) if place == places[trial.rank]]
     trial.expect(len(sharers) == 1, f"ranks {sharers} share the physical device {planned.physical}")
-    return f"{planned.device} on rank {trial.rank}; physical devices {', '.join(str(place[2]) for place in places[:16])}"
+    return (
+        f"{planned.device} on rank {trial.rank}; physical devices {', '.join(str(place[2]) for place in places[:16])}"
+    )
 
 
 def barrier(trial: Trial) -> str:

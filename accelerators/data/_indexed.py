@@ -18,7 +18,7 @@ from torch.utils.data import (
 )
 
 from accelerators.data._plan import Layout
-from accelerators.data._random import Seeded, derive_seed, seed_globals
+from accelerators.data._random import SeededIfDrawing, derive_seed, seed_globals
 from accelerators.data._samplers import Order, Orders, iterates_as
 from accelerators.data._source import Cursor, Source, Step, checksum, count_rows, length_of
 from accelerators.data._workers import Workers
@@ -119,6 +119,7 @@ class IndexedSource(Source):
 class _Reader:
     def __init__(self, dataset: Any, collate: Any, collates: bool) -> None:
         self.dataset, self._collate, self._collates = dataset, collate, collates
+        self._seeded = SeededIfDrawing()
         self._may_draw = not (type(dataset) in (TensorDataset, list, range) and collate is default_collate)
 
     def __call__(self, request: _Request) -> Step:
@@ -129,8 +130,7 @@ class _Reader:
             seed_globals(seed)
             step.batch = self._load(keys)
         else:
-            with Seeded(seed):
-                step.batch = self._load(keys)
+            step.batch = self._seeded(lambda: self._load(keys), seed)
         if step.rows is None:
             step.valid *= count_rows(step.batch)
         return step

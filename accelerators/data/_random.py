@@ -9,8 +9,9 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import random
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +19,8 @@ try:
     import numpy
 except ImportError:
     numpy = None  # type: ignore[assignment]
+
+T = TypeVar("T")
 
 _MT19937_BYTES = 625 * 4  # 624 words and a position.
 
@@ -54,6 +57,32 @@ class Seeded:
         _put(self._outer)
 
 
+class SeededIfDrawing:
+    """Calls a function as under `Seeded`. Seeding costs as much as a small batch, and most data sets never draw.
+
+    So once a call has drawn nothing, the next ones are only watched. One that draws after all is undone and repeated.
+    """
+
+    def __init__(self) -> None:
+        self._draws: bool | None = None
+
+    def __call__(self, function: Callable[[], T], seed: int) -> T:
+        if self._draws is False:
+            before = _peek()
+            result = function()
+            if _peek() == before:
+                return result
+            python, torch_state, words = before
+            _put((python, torch.frombuffer(bytearray(torch_state), dtype=torch.uint8), words and (words, None)))
+            self._draws = True
+        with Seeded(seed):
+            before = None if self._draws else _peek()
+            result = function()
+            # A generator that cannot be watched counts as drawn from.
+            self._draws = self._draws or _peek() != before or bool(numpy and _numpy_address() is None)
+        return result
+
+
 class Continued:
     """Inside the block, the global generators go on from where the last block left them."""
 
@@ -70,6 +99,13 @@ class Continued:
     def __exit__(self, *error: object) -> None:
         self.state = _take()
         _put(self._outer)
+
+
+def _peek() -> tuple[Any, ...]:
+    """The generators' states, in a form that is quick to compare."""
+    state, address = torch.default_generator.get_state(), numpy and _numpy_address()
+    words = address and ctypes.string_at(address, _MT19937_BYTES)
+    return random.getstate(), ctypes.string_at(state.data_ptr(), state.nbytes), words
 
 
 def _take() -> tuple[Any, ...]:

@@ -169,7 +169,9 @@ class TorchGroup(Group):
     def stop_signal(self, *signals: signal.Signals) -> Callable[[], bool]:
         from accelerators.distributed.stop import stop_signal
 
-        listener = stop_signal(self._new_host_channel("stop_signal")[1], signals)
+        _, channel = self._new_host_channel("stop_signal")
+        with self._calls.collective("stop_signal"):
+            listener = stop_signal(channel, signals, self._job.timeout.total_seconds())
         # Last, so that a second signal does not end the process while it waits for a save.
         self._job.on_close(listener.close, last=True)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import multiprocessing.util
 import os
 import signal
@@ -11,10 +10,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-import torch
-
 from accelerators._utils.signals import STOP_SIGNALS, Flag, listened, listeners, shield_child
-from accelerators.distributed.transport.communicator import Communicator, Pending
+from accelerators.distributed.transport.communicator import Communicator
+from accelerators.distributed.votes import Vote, start_votes
 from accelerators.errors import ArgumentError
 
 _previous_handlers: dict[int, Any] = {}
@@ -22,45 +20,33 @@ _owner = 0
 
 
 class StopSignal:
-    """Each call reads the reduction that the last call started, and starts the next, so it seldom waits."""
+    """`vote` is None for a lone rank."""
 
-    def __init__(self, channel: Communicator, signals: Sequence[int]) -> None:
-        self._channel, self._signals = channel, signals
+    def __init__(self, vote: Vote | None, signals: Sequence[int]) -> None:
+        self._vote, self._signals = vote, signals
         self._flag = Flag()
-        self._stopping = False
-        self._pending: Pending | None = None
-        with torch.inference_mode(False):
-            self._tensor = torch.zeros(1, dtype=torch.uint8, device="cpu")
-        # Indexing the tensor would cost as much as the rest of the call.
-        self._byte = ctypes.c_uint8.from_address(self._tensor.data_ptr())
         for number in signals:
             _listen(number, self._flag)
 
     def __call__(self) -> bool:
-        if self._pending:
-            pending, self._pending = self._pending, None
-            pending.wait()
-            self._stopping = bool(self._byte.value)
-        if self._channel.size == 1:
-            return self._flag.raised
-        if not self._stopping:
-            self._byte.value = self._flag.raised
-            self._pending = self._channel.start_reduce(self._tensor, "max")
-        return self._stopping
+        return self._vote(self._flag.raised) if self._vote else self._flag.raised
 
     def close(self) -> None:
         """Give the signals back to their earlier handlers."""
         signals, self._signals = self._signals, ()
         for number in signals:
             _stop_listening(number, self._flag)
+        if vote := self._vote:
+            self._vote = None
+            vote.close()
 
 
-def stop_signal(channel: Communicator, signals: Sequence[Any]) -> StopSignal:
+def stop_signal(channel: Communicator, signals: Sequence[Any], seconds: float) -> StopSignal:
     """Listen for these signals, or for SIGTERM and SIGUSR1. `channel` must serve nothing else."""
     numbers = list(dict.fromkeys(map(_catchable, signals or STOP_SIGNALS)))
     if threading.current_thread() is not threading.main_thread():
         raise ArgumentError("Python handles signals only in the main thread. Call stop_signal() there.")
-    return StopSignal(channel, numbers)
+    return StopSignal(start_votes(channel, seconds) if channel.size > 1 else None, numbers)
 
 
 def _catchable(given: Any) -> signal.Signals:
