@@ -29,8 +29,8 @@ class Figure:
 
     def __str__(self) -> str:
         target = f"at {'least' if self.more_is_better else 'most'} {self.limit:g}"
-        verdict = "ok" if self.holds else "MISSED"
-        return f"{verdict:<7}{self.work}: {self.value:.4g} {self.unit} ({target})\n{'':7}{self.detail}"
+        status = "ok" if self.holds else "MISSED"
+        return f"{status:<7}{self.work}: {self.value:.4g} {self.unit} ({target})\n{'':7}{self.detail}"
 
 
 def medians(

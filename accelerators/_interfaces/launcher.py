@@ -15,7 +15,7 @@ class Launcher(ABC):
     name: str
     """What `Ranks.launcher` and `ACCELERATORS_LAUNCHER` call it, in lower case."""
     priority: int = 50
-    """Where launchers nest, the one of highest priority is taken to be the innermost."""
+    """Of nested launchers, the one of highest priority is taken to be the innermost."""
 
     @abstractmethod
     def detect(self, host: Host) -> bool:

@@ -56,9 +56,9 @@ for factor in (float("inf"), 1e-3):
     optimizer.step()
     optimizer.zero_grad()
     found["steps"].append([accelerator.optimizer_step_was_skipped, torch.equal(before, model.hidden.weight)])
-twin = copy.deepcopy(model)
-torch.nn.init.zeros_(twin.embedding.weight)
-found["twin_is_separate"] = twin(TOKENS).item() != model(TOKENS).item()
+clone = copy.deepcopy(model)
+torch.nn.init.zeros_(clone.embedding.weight)
+found["copy_is_separate"] = clone(TOKENS).item() != model(TOKENS).item()
 found["pickled"] = str(pickle.loads(pickle.dumps(fresh())).device)
 
 (args,) = HfArgumentParser(DeviceArguments).parse_args_into_dataclasses(["--device", "cpu", "--max_steps", "1"])
@@ -121,7 +121,7 @@ def test_an_overflow_in_float16_skips_the_update(found):
 
 
 def test_prepared_objects_can_be_copied(found):
-    assert found["twin_is_separate"]
+    assert found["copy_is_separate"]
     assert found["pickled"] == "cpu"
 
 

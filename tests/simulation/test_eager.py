@@ -228,9 +228,9 @@ def test_modules_move_copy_and_save_with_their_ties():
     model[1].weight = model[0].weight
     expected = model[0].weight.bfloat16().tolist()
     model.to(TOY).bfloat16()
-    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin[1].weight is twin[0].weight
-        assert (twin[0].weight.device, twin[0].weight.tolist()) == (TOY, expected)
+    for clone in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert clone[1].weight is clone[0].weight
+        assert (clone[0].weight.device, clone[0].weight.tolist()) == (TOY, expected)
     torch.save(model.state_dict(), file := io.BytesIO())
     for location, device in ((None, TOY), ("cpu", torch.device("cpu"))):
         state = torch.load(io.BytesIO(file.getvalue()), map_location=location)
