@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -302,8 +303,6 @@ class BaseDevice(ABC):
         scaler: torch.amp.GradScaler | None = None,
         zero_grad: bool = False,
     ) -> Any:
-        import torch
-
         if scaler is None:
             result = optimizer.step() if closure is None else optimizer.step(closure)
         else:
@@ -312,7 +311,8 @@ class BaseDevice(ABC):
             # GradScaler takes no closure, since it must see the gradients before the update.
             result = closure() if closure else None
             scaled_step(scaler, optimizer)
-        torch.clear_autocast_cache()  # A surrounding torch.autocast would go on using its casts of the old weights.
+        # A surrounding torch.autocast would go on using its casts of the old weights.
+        sys.modules["torch"].clear_autocast_cache()
         if zero_grad:
             optimizer.zero_grad()  # Before the mark, so that the gradients are not outputs of a lazy graph.
         self.mark_step()

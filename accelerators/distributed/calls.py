@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NoReturn
 
 import torch
 
@@ -16,7 +17,7 @@ from accelerators.distributed.collectives.checks import Call
 from accelerators.distributed.collectives.flat_tree import FlatTree
 from accelerators.distributed.job import Job
 from accelerators.distributed.threads import ThreadGuard
-from accelerators.distributed.transport.communicator import BackendError
+from accelerators.distributed.transport.communicator import BackendError, Communicator
 from accelerators.errors import CollectiveError
 
 
@@ -64,33 +65,43 @@ class Calls:
             if watched:
                 _note_start(call.name, counts=not is_round)
             try:
-                if debugging() or (tree is not None and not (tree.tensors or tree.numbers)):
+                if _debugging() or (tree is not None and not (tree.tensors or tree.numbers)):
                     self.channels.host.check()
                 yield
-            except BackendError as error:
-                raise self.job.fail(call.name, self.members, error) from error.__cause__
-            except (KeyboardInterrupt, SystemExit):
-                # The other ranks may be left halfway, and no later call could be paired with theirs.
-                self.job.abort(CollectiveError(f"{call.name} was interrupted."))
-                raise
+            except (BackendError, KeyboardInterrupt, SystemExit) as error:
+                self._fail(call.name, error)
             finally:
                 self.channels.expect(None)
                 if watched:
                     progress.in_collective = False
 
     def plain_sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The commonest collective on a device, without the packing that it does not need."""
+        """The commonest collective, without the packing that it does not need."""
         self.job.require_usable("all_reduce", self.closed)
-        flat = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
+        channel: Communicator = self.channels.device
         with self._guard:
             _note_start("all_reduce")
             try:
-                self.channels.device.reduce(flat, "sum")
-            except BackendError as error:
-                raise self.job.fail("all_reduce", self.members, error) from error.__cause__
+                if tensor.is_cpu:
+                    channel = self.channels.host
+                    self.channels.expect(Call("all_reduce", "op='sum'", FlatTree(tensor)))
+                flat = channel.reduce(tensor.detach().flatten().clone(memory_format=torch.contiguous_format), "sum")
+            except (BackendError, KeyboardInterrupt, SystemExit) as error:
+                self._fail("all_reduce", error)
             finally:
                 progress.in_collective = False
         return flat if tensor.dim() == 1 else flat.view(tensor.shape)
+
+    def is_plain(self) -> bool:
+        """Whether `plain_sum` would do all that `collective` does."""
+        return not (self._outer_call or self._in_background or torch.is_inference_mode_enabled() or _debugging())
+
+    def _fail(self, name: str, error: BaseException) -> NoReturn:
+        if isinstance(error, BackendError):
+            raise self.job.fail(name, self.members, error) from error.__cause__
+        # The other ranks may be left halfway, and no later call could be paired with theirs.
+        self.job.abort(CollectiveError(f"{name} was interrupted."))
+        raise error
 
     def first_failure(self, call: Call, failure: str | None) -> tuple[int, str] | None:
         """A barrier that also tells every rank of the lowest one that failed, and how."""
@@ -117,5 +128,5 @@ def _plain_arithmetic(device: torch.device) -> Iterator[None]:
         yield
 
 
-def debugging() -> bool:
+def _debugging() -> bool:
     return os.environ.get("ACCELERATORS_DEBUG", "").strip().lower() not in ("", "0", "false", "no", "off")

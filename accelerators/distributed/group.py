@@ -15,7 +15,7 @@ import torch.distributed as dist
 from accelerators._interfaces.driver import require_capability
 from accelerators._utils.timeouts import as_duration
 from accelerators.distributed import subgroups, turns
-from accelerators.distributed.calls import Calls, debugging
+from accelerators.distributed.calls import Calls
 from accelerators.distributed.collectives import objects
 from accelerators.distributed.collectives.all_gather import all_gather, attach_gradients
 from accelerators.distributed.collectives.all_reduce import all_reduce
@@ -60,7 +60,7 @@ class TorchGroup(Group):
         self._members = tuple(members)
         self._calls = Calls(job, name, self._members, self._channels)
         self._torch_device = job.device.torch_device
-        self._plain_dtypes = plainly_added(job.device.dtypes) if self._torch_device.type != "cpu" else set()
+        self._plain_dtypes = plainly_added(job.device.dtypes)
         self._host_groups: dict[str, TorchGroup] = {}
         self._mesh_groups: dict[str, dist.ProcessGroup] = {}
         self._children = 0
@@ -94,7 +94,7 @@ class TorchGroup(Group):
             self._close(None if isinstance(error, SystemExit) and not error.code else error)
 
     def all_reduce(self, data: T, op: Literal["sum", "mean", "min", "max"] = "sum") -> T:
-        if op == "sum" and isinstance(data, torch.Tensor) and self._adds_plainly(data) and not debugging():
+        if op == "sum" and isinstance(data, torch.Tensor) and self._adds_plainly(data) and self._calls.is_plain():
             return cast(T, self._calls.plain_sum(data))
         name = op.strip().lower() if isinstance(op, str) else op
         if name not in _OPS:

@@ -7,6 +7,7 @@ forward pass. This subclass builds it again when those parameters change, and pr
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -32,6 +33,7 @@ _Key = tuple[int, torch.dtype, torch.device]
 
 _HAS_INIT_SYNC = "init_sync" in inspect.signature(parallel.DistributedDataParallel).parameters  # From torch 2.6.
 _PLACEHOLDER = "_accelerators_placeholder"
+_facts = operator.attrgetter("_cdata", "requires_grad", "dtype", "device")
 _engine = torch.autograd.Variable._execution_engine
 
 
@@ -85,7 +87,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        for name in ("_state", "_progress", "_reduced"):
+        for name in ("_state", "_progress", "_reduced", "_reduced_facts"):
             del state[name]
         # As in torch, a copy has no communication hook.
         return state | {"_sync": None if self.process_group is dist.group.WORLD else self._sync, "_comm_hooks": []}
@@ -106,7 +108,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
 
     def _start(self, sync: ReplicaSync) -> None:
         self._sync, self._state, self._progress = sync, ReplicatedState(self.module), _Progress()
-        self._reduced = self._trainable()
+        self._note_reduced()
         # These modes of torch's drive the reducer themselves.
         self._can_rebuild = not (
             self.mixed_precision
@@ -118,20 +120,41 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
     def _trainable(self) -> dict[_Key, Parameter]:
         return {_key(each): each for each in self._state.parameters.values() if each.requires_grad}
 
+    def _is_unchanged(self) -> bool:
+        """Whether the parameters are as they were when the reducer was built. This runs twice in every step."""
+        return list(map(_facts, self._state.parameters.values())) == self._reduced_facts
+
+    def _note_reduced(self) -> None:
+        self._reduced = self._trainable()
+        self._reduced_facts = list(map(_facts, self._state.parameters.values()))
+
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.autograd._profiler_enabled() or not self._can_rebuild:
             return super().forward(*inputs, **kwargs)
         # The same steps without torch's context managers, which cost as much time as this class adds.
         self._before_forward()
-        inputs, kwargs = super()._pre_forward(*inputs, **kwargs)
+        if is_plain := self._only_prepares_reducer():
+            cast(Any, self.logger).set_runtime_stats_and_log()
+            self.reducer.prepare_for_forward()
+        else:
+            inputs, kwargs = super()._pre_forward(*inputs, **kwargs)
         stock = parallel.DistributedDataParallel
         outer, stock._active_ddp_module = stock._active_ddp_module, self  # A compiled module reads the buckets' size.
         try:
-            output = self.module(*inputs, **kwargs)
+            output = cast(Module, self._modules["module"])(*inputs, **kwargs)
         finally:
             stock._active_ddp_module = outer
         self._after_forward(output)
-        return super()._post_forward(output)
+        if not is_plain:
+            return super()._post_forward(output)
+        self.reducer.prepare_for_backward([])
+        return output
+
+    def _only_prepares_reducer(self) -> bool:
+        """Whether this is a training step in which none of DDP's options or first steps has anything to do."""
+        options = self.modules_buffers or self.device_ids or self.find_unused_parameters or self.static_graph
+        settled = self._has_rebuilt_buckets and not self._join_config.enable
+        return settled and not options and self.require_backward_grad_sync and torch.is_grad_enabled()
 
     @_not_compiled
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -153,7 +176,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
             self._require_finished()
         added = self._state.find_new_parameters()
         # A frozen parameter is dropped only once a backward pass starts, since it may be thawed again until then.
-        if added or not self._trainable().keys() <= self._reduced.keys():
+        if added or not (self._is_unchanged() or self._trainable().keys() <= self._reduced.keys()):
             self._follow_parameters(added)
 
     def _after_forward(self, output: Any) -> None:
@@ -225,6 +248,8 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
         return [view for view in views if torch._C._will_engine_execute_node(view.grad_fn.next_functions[0][0])]
 
     def _parameters_changed(self) -> bool:
+        if self._is_unchanged():
+            return False
         trainable, reduced = self._trainable().keys(), self._reduced.keys()
         if trainable == reduced:
             return False
@@ -256,7 +281,8 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
             parameters, sparse = self._build_params_for_reducer()
             names = self._build_debug_param_to_name_mapping(parameters)
         self._ddp_init_helper(parameters, sparse, names, self.static_graph)
-        self._reduced, self._has_rebuilt_buckets = self._trainable(), False
+        self._note_reduced()
+        self._has_rebuilt_buckets = False
         hooks, self._comm_hooks = self._comm_hooks, []
         for hook, state in hooks:
             self.register_comm_hook(state, hook)
