@@ -25,7 +25,7 @@ class SingleRank(ParallelModule):
         self.module = module
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if (torch.distributed.get_world_size() if default_group_exists() else get_ranks().world_size) > 1:
             warnings.warn(
                 "This wrapper was saved or loaded without a process group, so it averages no gradients over this job's "

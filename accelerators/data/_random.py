@@ -76,10 +76,10 @@ class SeededIfDrawing:
             _put((python, torch.frombuffer(bytearray(torch_state), dtype=torch.uint8), words and (words, None)))
             self._draws = True
         with Seeded(seed):
-            before = None if self._draws else _peek()
+            seeded = None if self._draws else _peek()
             result = function()
             # A generator that cannot be watched counts as drawn from.
-            self._draws = self._draws or _peek() != before or bool(numpy and _numpy_address() is None)
+            self._draws = self._draws or _peek() != seeded or bool(numpy and _numpy_address() is None)
         return result
 
 

@@ -77,14 +77,15 @@ class DataParallel(ParallelModule):
             _copy_from_first_rank(tensors, group)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name not in ("_group", "_state")}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name not in ("_group", "_state")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         group = live_group()
         if group is None or group.world_size == 1:
             ddp.restore_as_single_rank(self, state)
         else:
-            super().__setstate__(state)
+            super().__setstate__(state)  # type: ignore[no-untyped-call]
             self._start(group)
 
     def _start(self, group: Group) -> None:

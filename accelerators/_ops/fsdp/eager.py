@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +12,7 @@ from accelerators._ops.dtensors import is_dtensor
 from accelerators._ops.fsdp.plan import Index, Options, Plan, Unit
 from accelerators._ops.fsdp.precision import normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
+from accelerators._ops.fsdp.sharded import Sharded
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.fsdp.usage import Usage
 from accelerators._utils.tensors import dtype_name
@@ -22,21 +22,6 @@ from accelerators.protocol._parallel import ParallelModule
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-
-class FullySharded(ParallelModule):
-    """`data_parallel`'s interface and keys, for a module that `fully_shard` has changed in place."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        # Putting off the reduction would keep the whole model's gradient on each device. The sum is the same.
-        return nullcontext()
 
 
 def _check(device: Device, group: Group, units: list[Unit], options: Options) -> None:
@@ -102,7 +87,7 @@ def eager_engine(plan: Plan) -> ParallelModule:
     if hasattr(plan.module, "generate"):
         # It calls parts of the model, such as the encoder, which need the root's parameters.
         fsdp.register_fsdp_forward_method(plan.module, "generate")
-    return FullySharded(plan.module)
+    return Sharded(plan.module)
 
 
 vars(eager_engine)["check"] = _check

@@ -4,6 +4,9 @@ DDP's reducer is built once, for the parameters that train at that time, and ave
 forward pass. This subclass builds it again when those parameters change, and prepares it for every backward pass.
 """
 
+# torch does not annotate the methods that this class inherits.
+# mypy: disable-error-code="no-untyped-call"
+
 from __future__ import annotations
 
 import inspect
@@ -65,7 +68,8 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
 
     def __init__(self, module: Module, device: Device, /, **options: Any) -> None:
         mesh = options.get("device_mesh")
-        sync = ReplicaSync(device, options.get("process_group") or (mesh.get_group(0) if mesh else dist.group.WORLD))
+        process_group: Any = options.get("process_group") or (mesh.get_group(0) if mesh else dist.group.WORLD)
+        sync = ReplicaSync(device, process_group)
         init_sync = options.pop("init_sync", True)
         with_buffers = options.get("forward_sync_buffers") is not None or options.get("broadcast_buffers") is not False
 
@@ -75,7 +79,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
 
         if init_sync:
             sync.require_same_layout(initial_state())
-        without_own_sync = {"init_sync": False} if _HAS_INIT_SYNC else {"broadcast_buffers": False}
+        without_own_sync: dict[str, Any] = {"init_sync": False} if _HAS_INIT_SYNC else {"broadcast_buffers": False}
         with _some_trainable_parameter(module, device.torch_device):
             super().__init__(module, **options | without_own_sync)
         if not _HAS_INIT_SYNC:
@@ -216,7 +220,7 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
             self.reducer.prepare_for_backward(self._views_of_used_parameters() if self._finds_unused else [])
         if self.static_graph and not self._static_graph_delay_allreduce_enqueued:
             self._static_graph_delay_allreduce_enqueued = True
-            _engine.queue_callback(self.reducer._delay_all_reduce)
+            _engine.queue_callback(self.reducer._delay_all_reduce)  # type: ignore[attr-defined]
 
     def _leave_backward(self) -> None:
         self._progress.end_is_watched = False

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +10,7 @@ from torch import nn
 from accelerators._ops.fsdp import Options, Plan, Unit
 from accelerators._ops.fsdp.precision import normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
+from accelerators._ops.fsdp.sharded import Sharded
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.shards import RowShard, row_shard, set_row_shard
 from accelerators._utils.tensors import dtype_name, dtype_named
@@ -25,21 +24,6 @@ from accelerators.xla._fsdp.order import Order
 from accelerators.xla._fsdp.wrappers import ParameterGroup, Root
 
 _SHARDED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-
-
-class Sharded(ParallelModule):
-    """The sharded module gathers its own parameters, so this only gives it `data_parallel`'s interface."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        """Gradients are still reduced in each pass, since holding them back would put all of them on one device."""
-        return nullcontext()
 
 
 def xla_engine(plan: Plan) -> ParallelModule:
