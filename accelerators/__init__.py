@@ -83,11 +83,13 @@ __all__ = [
     "get_device",
     "get_ranks",
     "hookimpl",
+    "is_sharded",
     "launch",
     "list_devices",
     "load_checkpoint",
     "register",
     "save_checkpoint",
+    "shard_like",
     "unwrap",
 ]
 
@@ -96,8 +98,10 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from accelerators._interfaces.preset import Preset
     from accelerators._jobs.launch import launch
+    from accelerators._ops.shards import is_sharded
     from accelerators._ops.wrappers import unwrap
     from accelerators.checkpoint import Checkpoints, load_checkpoint, save_checkpoint
+    from accelerators.checkpoint._pieces import shard_like
     from accelerators.protocol._parallel import ParallelModule
     from accelerators.xla import XLADevice
 else:
@@ -106,9 +110,11 @@ else:
         "ParallelModule": "protocol._parallel",
         "Preset": "_interfaces.preset",
         "XLADevice": "xla",
+        "is_sharded": "_ops.shards",
         "launch": "_jobs.launch",
         "load_checkpoint": "checkpoint",
         "save_checkpoint": "checkpoint",
+        "shard_like": "checkpoint._pieces",
         "unwrap": "_ops.wrappers",
     }
 

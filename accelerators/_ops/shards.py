@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from accelerators._ops.dtensors import is_dtensor
 from accelerators.protocol import Group
 
 _ATTRIBUTE = "_accelerators_row_shard"
@@ -39,3 +40,13 @@ def row_shard(tensor: torch.Tensor) -> RowShard | None:
 
 def set_row_shard(parameter: torch.nn.Parameter, shard: RowShard) -> None:
     setattr(parameter, _ATTRIBUTE, shard)
+
+
+def is_sharded(value: torch.nn.Module | torch.Tensor) -> bool:
+    """Whether `Device.shard` has taken this module or a part of it, or whether this parameter is a rank's shard.
+
+    A world of one splits nothing, so there it is true of the module but of none of its parameters.
+    """
+    if isinstance(value, torch.nn.Module):
+        return any(vars(module).get("_accelerators_sharded") for module in value.modules())
+    return is_dtensor(value) or row_shard(value) is not None

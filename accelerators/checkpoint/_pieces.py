@@ -12,6 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate
 
 from accelerators._ops.shards import RowShard, row_shard
+from accelerators._ops.shards import is_sharded as is_sharded
 from accelerators.errors import CheckpointError
 
 Shape = tuple[int, ...]
@@ -46,10 +47,6 @@ def is_dense(value: Any) -> bool:
         if not isinstance(value, torch.Tensor) or wraps_others or torch.nn.parameter.is_lazy(value):
             return False
     return value.layout is torch.strided and not value.is_quantized and not value.is_nested
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, DTensor) or row_shard(tensor) is not None
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -116,3 +113,18 @@ def laid_out_like(
             "Use an optimizer that works element by element, such as AdamW."
         )
     return Piece.all_of(shape, piece.dtype), shape, lambda local: local
+
+
+def shard_like(whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a whole tensor, laid out as the parameter is and on its device. One rank may call it alone.
+
+    It loads weights or optimizer state that were saved whole into a sharded model. The dtype stays that of `whole`.
+
+    Raises:
+        CheckpointError: The stack cannot hold a tensor of this shape beside that parameter.
+    """
+    piece, padded, wrap = laid_out_like("The tensor", parameter, tuple(whole.shape), Locator())
+    box = tuple(slice(start, start + size) for start, size in zip(piece.offsets, piece.sizes, strict=True))
+    local = torch.zeros(padded, dtype=whole.dtype, device="cpu")
+    piece.within(local).copy_(whole.detach().cpu()[box])
+    return wrap(local.to(parameter.device))
