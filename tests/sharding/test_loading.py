@@ -159,3 +159,19 @@ def test_initial_values_depend_on_the_seed_and_not_on_the_world_size():
     first, second = (f"model.layers.{index}.mlp.up_proj.weight" for index in (0, 1))
     assert not torch.equal(state[first], state[second])
     assert not torch.equal(state[first], one.run(initialised, seed=2)[0][first])
+
+
+@on_cpu
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_file_fills_the_model_inside_a_wrapper(device, group, tmp_path, lora):
+    reference, inner, head = sharding.llama(), sharding.llama_on_meta(), nn.Linear(2, 2)
+    written(group, lambda: reference.save_pretrained(tmp_path))
+    inner, bias = sharding.with_lora(inner) if lora else inner, group.broadcast(head.bias.detach().clone())
+    model = device.shard(nn.Sequential(nn.Sequential(inner), head), weights=tmp_path)
+    state = sharding.whole_state(device, group, model)
+    assert torch.equal(state.pop("1.bias"), bias)
+    found = {
+        key.removeprefix("0.0.").replace("base_model.model.", "").replace("base_layer.", ""): value
+        for key, value in state.items()
+    }
+    torch.testing.assert_close({key: found[key] for key in reference.state_dict()}, dict(reference.state_dict()))

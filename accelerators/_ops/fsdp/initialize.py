@@ -71,7 +71,8 @@ class Initializer:
         for name in names:
             if _takes(self._modules[name], "reset_lora_parameters", 2):
                 reset = getattr(self._modules[name], "reset_lora_parameters")  # noqa: B009
-                for adapter, config in getattr(self._modules[""], "peft_config", {}).items():
+                configs = (getattr(self._modules[each], "peft_config", None) for each in parents_of(name))
+                for adapter, config in next(filter(None, configs), {}).items():
                     yield name, partial(reset, adapter, config.init_lora_weights)
 
 

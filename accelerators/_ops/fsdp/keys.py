@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from os import PathLike
 
 import torch
@@ -33,16 +33,13 @@ def match_keys(
         required: The tensors that it must hold.
     """
     stored = {_INSERTED.sub("", key): tensor for key, tensor in list_tensors(weights).items()}
-    # A base model's file has its keys without the prefix that a model with a head gives them.
-    base = f"{getattr(module, 'base_model_prefix', '')}."
-    spellings = {}
-    for name, names in aliases.items():
-        plain = [_INSERTED.sub("", each) for each in names]
-        spellings[name] = [*plain, *(each.removeprefix(base) for each in plain if each.startswith(base))]
-    found, unused = _match(weights, stored, spellings)
-    if not found.keys() >= set(required):
-        candidates = [(found, unused), _match(weights, converted(module, stored), spellings)]
-        found, unused = max(candidates, key=lambda candidate: len(candidate[0]))
+    found: dict[str, Stored] = {}
+    unused = set(stored)
+    for candidate, left_over in _candidates(module, weights, stored, aliases, required):
+        if len(candidate) > len(found):
+            found, unused = candidate, left_over
+        if found.keys() >= set(required):
+            break
 
     if missing := [name for name in required if name not in found]:
         raise CheckpointError(
@@ -62,6 +59,38 @@ def match_keys(
     if left := sorted(key for key in unused if key.endswith(".weight")):
         warnings.warn(f"{weights} holds {list_names(left)}, for which the module has no place.", stacklevel=2)
     return found
+
+
+def _candidates(
+    module: torch.nn.Module,
+    weights: str | PathLike[str],
+    stored: Mapping[str, Stored],
+    aliases: Mapping[str, list[str]],
+    required: Collection[str],
+) -> Iterator[tuple[dict[str, Stored], set[str]]]:
+    """The file may belong to the module, or to a submodule that holds all that is required, as in a LightningModule."""
+    owners = [name for name, _ in module.named_modules() if not name or _holds_all(name, required)]
+    for owner in owners:
+        yield _match(weights, stored, _spellings(module, owner, aliases))
+    stored = converted(module, stored)
+    for owner in owners:
+        yield _match(weights, stored, _spellings(module, owner, aliases))
+
+
+def _holds_all(owner: str, names: Collection[str]) -> bool:
+    return bool(names) and all(name.startswith(f"{owner}.") for name in names)
+
+
+def _spellings(module: torch.nn.Module, owner: str, aliases: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """The keys under which a file of that submodule may hold each tensor."""
+    start = f"{owner}." if owner else ""
+    # A base model's file has its keys without the prefix that a model with a head gives them.
+    base = f"{getattr(module.get_submodule(owner), 'base_model_prefix', '')}."
+    spellings = {}
+    for name, names in aliases.items():
+        plain = [_INSERTED.sub("", each.removeprefix(start)) for each in names if each.startswith(start)]
+        spellings[name] = [*plain, *(each.removeprefix(base) for each in plain if each.startswith(base))]
+    return spellings
 
 
 def _match(
