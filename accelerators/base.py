@@ -285,7 +285,7 @@ class BaseDevice(ABC):
 
         return clip_grad_norm(self, model, max_norm)
 
-    def full_state_dict(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    def full_state_dict(self, model: torch.nn.Module | torch.optim.Optimizer) -> dict[str, Any]:
         self._bound()
         from accelerators._ops.state_dict import full_state_dict
 

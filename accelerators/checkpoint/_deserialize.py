@@ -26,11 +26,11 @@ class _RefusedError(Exception):
     """Its message is the cause and the remedy."""
 
 
-def load(place: Path | Remote, location: str, weights_only: bool) -> Any:
+def load(place: Path | Remote, location: str, weights_only: bool, mmap: bool = False) -> Any:
     try:
         with _atomic_io.reading(place) as file:
             if isinstance(place, Path):
-                return _load(file, weights_only)
+                return _load(file, weights_only, place if mmap else None)
             # It is read twice, and should be downloaded once.
             with tempfile.TemporaryFile() as copy:
                 shutil.copyfileobj(file, copy, _atomic_io.PORTION)
@@ -39,7 +39,7 @@ def load(place: Path | Remote, location: str, weights_only: bool) -> Any:
         raise CheckpointError(f"Cannot load the checkpoint {location}: {error}.") from error.__cause__
 
 
-def _load(file: BinaryIO, weights_only: bool) -> Any:
+def _load(file: BinaryIO, weights_only: bool, to_map: Path | None = None) -> Any:
     file.seek(0)
     head = file.read(9)
     is_zip = head.startswith(_ZIP_MAGIC)
@@ -51,6 +51,8 @@ def _load(file: BinaryIO, weights_only: bool) -> Any:
             from safetensors.torch import load as load_safetensors
 
             return load_safetensors(file.read())
+        if to_map and is_zip:
+            return torch.serialization.load(to_map, map_location="cpu", weights_only=weights_only, mmap=True)
         return torch.serialization.load(file, map_location="cpu", weights_only=weights_only)
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):

@@ -67,19 +67,20 @@ def save_checkpoint(
         )
 
 
-def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool = True) -> Any:
+def load_checkpoint(path: str | os.PathLike[str], *, weights_only: bool = True, mmap: bool = False) -> Any:
     """Load a torch or safetensors file onto the CPU. One rank may call this alone.
 
     Args:
         path: A local path or an fsspec URL.
         weights_only: False runs any code in the file, so it must be a trusted one.
+        mmap: Map a local torch file instead of copying its tensors, so that the ranks of a host share one copy.
 
     Raises:
         CheckpointError: The file is missing, does not match its own checksums, or needs `weights_only=False`.
     """
     location = as_text(path)
     try:
-        return _deserialize.load(resolve(location, reading=True), location, weights_only)
+        return _deserialize.load(resolve(location, reading=True), location, weights_only, mmap)
     except (OSError, ValueError, ImportError) as error:
         advice = remedy(error) if isinstance(error, PermissionError | ConnectionError) else "Check the path"
         raise CheckpointError(f"Cannot open the checkpoint {location}: {reason(error)}. {advice}.") from error

@@ -181,11 +181,12 @@ class Device(Protocol, metaclass=_CheckedWithoutReading):
             The 2-norm of the whole gradient before clipping, as a plain tensor.
         """
 
-    def full_state_dict(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        """Gather a model's state. Every rank calls this.
+    def full_state_dict(self, model: torch.nn.Module | torch.optim.Optimizer) -> dict[str, Any]:
+        """Gather a model's state, or an optimizer's. Every rank calls this.
 
         Returns:
-            On rank 0, whole CPU tensors under the bare module's keys. On the other ranks, an empty dict.
+            On rank 0, whole CPU tensors under the bare module's keys, or what the optimizer's `state_dict` would
+            give without sharding. On the other ranks, an empty dict.
         """
 
     def autocast(self, dtype: torch.dtype | None = None, *, enabled: bool = True) -> AbstractContextManager[None]:
