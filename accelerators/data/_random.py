@@ -23,6 +23,11 @@ except ImportError:
 T = TypeVar("T")
 
 _MT19937_BYTES = 625 * 4  # 624 words and a position.
+_python_generator: Any = random.random.__self__  # type: ignore[attr-defined]
+# Its C struct after the object's header. getstate() makes 625 integers, and two calls cost a fifth of a small batch.
+_python_bytes = (ctypes.c_char * (random.Random.__mro__[1].__basicsize__ - object.__basicsize__)).from_address(
+    id(_python_generator) + object.__basicsize__
+)
 
 
 def derive_seed(*parts: object) -> int:
@@ -72,8 +77,7 @@ class SeededIfDrawing:
             result = function()
             if _peek() == before:
                 return result
-            python, torch_state, words = before
-            _put((python, torch.frombuffer(bytearray(torch_state), dtype=torch.uint8), words and (words, None)))
+            _undo(before)
             self._draws = True
         with Seeded(seed):
             seeded = None if self._draws else _peek()
@@ -105,7 +109,14 @@ def _peek() -> tuple[Any, ...]:
     """The generators' states, in a form that is quick to compare."""
     state, address = torch.default_generator.get_state(), numpy and _numpy_address()
     words = address and ctypes.string_at(address, _MT19937_BYTES)
-    return random.getstate(), ctypes.string_at(state.data_ptr(), state.nbytes), words
+    return _python_bytes.raw, _python_generator.gauss_next, ctypes.string_at(state.data_ptr(), state.nbytes), words
+
+
+def _undo(peeked: tuple[Any, ...]) -> None:
+    _python_bytes.raw, _python_generator.gauss_next, torch_state, words = peeked
+    torch.default_generator.set_state(torch.frombuffer(bytearray(torch_state), dtype=torch.uint8))
+    if words:
+        _put_numpy((words, None))
 
 
 def _take() -> tuple[Any, ...]:

@@ -9,7 +9,12 @@ from torch.utils.data import DataLoader
 
 from support.ranks import on_ranks
 
-DRAWS = {"python": random.random, "numpy": lambda: numpy.random.rand(), "torch": lambda: torch.rand(()).item()}
+DRAWS = {
+    "python": random.random,
+    "python's normal": lambda: random.gauss(0, 1),
+    "numpy": lambda: numpy.random.rand(),
+    "torch": lambda: torch.rand(()).item(),
+}
 
 
 class Rare:
