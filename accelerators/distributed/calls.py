@@ -85,7 +85,7 @@ class Calls:
                 if tensor.is_cpu:
                     channel = self.channels.host
                     self.channels.expect(Call("all_reduce", "op='sum'", FlatTree(tensor)))
-                flat = channel.reduce(tensor.detach().flatten().clone(memory_format=torch.contiguous_format), "sum")
+                flat = channel.reduce_copy(tensor.detach().flatten(), "sum")
             except (BackendError, KeyboardInterrupt, SystemExit) as error:
                 self._fail("all_reduce", error)
             finally:

@@ -14,6 +14,7 @@ from accelerators.dtypes import DTypePolicy
 from accelerators.protocol import Device
 
 _UNUSED_TAG = 2**30 + 1
+_SMALL_BYTES = 4096
 _SIGNAL_INTERVAL = timedelta(seconds=0.25)
 
 
@@ -52,15 +53,24 @@ class Communicator:
         self.start_reduce(flat, op).wait()
         return flat
 
+    def reduce_copy(self, flat: torch.Tensor, op: str) -> torch.Tensor:
+        """Leaves `flat` as it is."""
+        return self.reduce(flat.clone(memory_format=torch.contiguous_format), op)
+
     def start_reduce(self, flat: torch.Tensor, op: str) -> Pending:
         """`flat` holds the result once `wait()` has returned."""
         return _start(self._reduce, flat, op)
 
     def gather(self, flat: torch.Tensor) -> torch.Tensor:
         """One row per rank."""
+        rows, pending = self.start_gather(flat)
+        pending.wait()
+        return rows
+
+    def start_gather(self, flat: torch.Tensor) -> tuple[torch.Tensor, Pending]:
+        """The rows are filled once `wait()` has returned."""
         rows = flat.new_empty(self.size * len(flat))
-        _start(self._gather, flat, rows).wait()
-        return rows.view(self.size, len(flat))
+        return rows.view(self.size, len(flat)), _start(self._gather, flat, rows)
 
     def broadcast(self, flat: torch.Tensor, src: int) -> torch.Tensor:
         _start(self._broadcast, flat, src).wait()
@@ -123,6 +133,9 @@ class GlooCommunicator(Communicator):
         return self.gloo.allreduce(flat, _reduce_op(op))
 
     def _gather(self, flat: torch.Tensor, rows: torch.Tensor) -> Any:
+        if flat.nbytes <= _SMALL_BYTES:
+            # One message to each rank, where gloo's gather passes the rows round a ring and waits at every hop.
+            return self.gloo.alltoall_base(rows, torch.cat([flat] * self.size), [], [])
         return self.gloo.allgather([list(rows.chunk(self.size))], [flat])
 
     def _broadcast(self, flat: torch.Tensor, src: int) -> Any:
