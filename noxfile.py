@@ -27,13 +27,13 @@ NEWEST_PYTHON = next(filter(shutil.which, (f"python3.{minor}" for minor in range
 HAS_XLA = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 14)
 # The parts of the suite that need no simulator, framework or cluster.
 CORE_TESTS = ("tests/core", "tests/group", "tests/cli", "tests/builtin", "-m", "not (xla or frameworks or presets)")
+ADAPTER_TESTS = "tests/integrations"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FETCH_MODEL = f"""
 from huggingface_hub import snapshot_download
 snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
 """
-ALL_GROUPS = ("types", "test", "frameworks")
-IMPORT_FRAMEWORKS = "import torch._dynamo, transformers.trainer, lightning, ray.train.torch"
+IMPORT_FRAMEWORKS = "import torch._dynamo, transformers.trainer, lightning"
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Environment:
     name: str
     torch: tuple[str, ...] = ()
     python: str = sys.executable
+    groups: tuple[str, ...] = ("types", "test", "frameworks")
+    """The dependency groups with which it runs the framework tests."""
 
     def program(self, name: str) -> Path:
         return HOME / self.name / "bin" / name
@@ -62,6 +64,9 @@ class Environment:
 
 USUAL = Environment("usual", (TORCH,))
 XLA = Environment("with-xla", ("torch==2.9.0", "torch-xla==2.9.0"))
+# The oldest frameworks: beside torch_xla, as in a Neuron image, and beside a torch that can run the eager presets.
+FLOOR = Environment("floor", XLA.torch, "3.10", ("test", "oldest-frameworks"))
+EAGER_FLOOR = Environment("eager-floor", USUAL.torch, groups=FLOOR.groups)
 TOOLS = Environment("tools")
 
 _done: set[object] = set()
@@ -70,8 +75,8 @@ _locks: dict[object, threading.Lock] = {}
 
 @nox.session
 def prepare(session: nox.Session) -> None:
-    """Start installing both test environments, so that the sessions before the tests overlap with that."""
-    for environment in (USUAL, XLA) if HAS_XLA else (USUAL,):
+    """Start installing the test environments, so that the sessions before the tests overlap with that."""
+    for environment in (USUAL, XLA, FLOOR) if HAS_XLA else (USUAL,):
         threading.Thread(target=once, args=(prepare_tests, environment)).start()
 
 
@@ -95,7 +100,7 @@ def docs(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Strict mypy on the source, and on the engine that the manual shows to framework authors."""
-    enter(session, USUAL, *ALL_GROUPS)
+    enter(session, USUAL, *USUAL.groups)
     run(session, "mypy")
     page = Path("docs/frameworks/authors.md").read_text()
     engine = Path(session.create_tmp(), "engine.py")
@@ -113,6 +118,37 @@ def tests(session: nox.Session) -> None:
 def xla(session: nox.Session) -> None:
     """CI's tests that run on the real torch_xla, which needs an older torch."""
     run_tests(session, XLA)
+
+
+@nox.session
+def floor(session: nox.Session) -> None:
+    """The adapters on Python 3.10, with the oldest frameworks that they support."""
+    enter_for_tests(session, FLOOR)
+    run_pytest(session, "-m", "floor", ADAPTER_TESTS)
+
+
+@nox.session(default=False)
+def eager_floor(session: nox.Session) -> None:
+    """The adapters with the oldest frameworks, on the eager presets."""
+    enter_for_tests(session, EAGER_FLOOR)
+    run_pytest(session, "-m", "floor and not xla", "--full", ADAPTER_TESTS)
+
+
+@nox.session(default=False)
+def newest_frameworks(session: nox.Session) -> None:
+    """The adapters with the newest release of every framework."""
+    environment = Environment("newest-frameworks", USUAL.torch, groups=("test",))
+    once(install, environment, *environment.groups)
+    names = [each.split("==")[0] for each in nox.project.dependency_groups(PROJECT, "frameworks")]
+    upgrades = [f"--upgrade-package={name.split('[')[0]}" for name in names]
+    environment.call("uv", "pip", "install", TORCH, *names, *upgrades)
+    run_tests(session, environment, ADAPTER_TESTS)
+
+
+@nox.session(default=False)
+def accelerate_scripts(session: nox.Session) -> None:
+    """The test scripts that Accelerate ships, through our adapter and beside stock Accelerate."""
+    run_tests(session, USUAL, "--full", f"{ADAPTER_TESTS}/test_accelerate_scripts.py")
 
 
 @nox.session(default=False)
@@ -147,7 +183,7 @@ def bench(session: nox.Session, environment: Environment) -> None:
 @nox.session(default=False)
 def oldest(session: nox.Session) -> None:
     """The core tests on Python 3.10 with torch 2.5."""
-    enter(session, Environment("oldest", ("torch==2.5.*",), "python3.10"), "test")
+    enter(session, Environment("oldest", ("torch==2.5.*",), "3.10"), "test")
     run_pytest(session, *CORE_TESTS)
 
 
@@ -172,8 +208,13 @@ def build_wheel() -> None:
 
 
 def create(environment: Environment) -> None:
-    if not environment.program("pip").exists():
+    if environment.program("pip").exists():
+        pass
+    elif environment.python == sys.executable:
         environment.call(environment.python, "-m", "venv", HOME / environment.name)
+    else:  # uv finds that Python on PATH, or downloads it.
+        once(create, TOOLS)
+        TOOLS.call("uv", "venv", "--quiet", "--seed", "--python", environment.python, HOME / environment.name)
     # pip for the usual torch, because it reads pip.conf, where people point to their CPU build. uv is faster.
     environment.call("pip", "install", "--quiet", "--no-compile", "uv", *[TORCH] * (TORCH in environment.torch))
 
@@ -189,7 +230,7 @@ def install(environment: Environment, *groups: str) -> None:
 
 
 def prepare_tests(environment: Environment) -> None:
-    once(install, environment, *ALL_GROUPS)
+    once(install, environment, *environment.groups)
     fetch_model(environment)
     # This compiles the byte code once. Otherwise the first ranks would all do it at the same time.
     environment.call(OFFLINE, "python", "-c", IMPORT_FRAMEWORKS, PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1")
@@ -206,7 +247,7 @@ def enter(session: nox.Session, environment: Environment, *groups: str) -> None:
 
 
 def enter_for_tests(session: nox.Session, environment: Environment) -> None:
-    if environment is XLA and not HAS_XLA:
+    if environment.torch == XLA.torch and not HAS_XLA:
         give_up = session.error if os.environ.get("CI") else session.skip
         give_up("torch-xla needs x86-64 Linux and Python 3.10 to 3.13")
     once(prepare_tests, environment)

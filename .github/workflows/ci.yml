@@ -11,7 +11,7 @@ permissions:
 jobs:
   nox:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     env:
       # The CUDA builds of torch would not fit on the runner's disk.
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
