@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from accelerators.integrations._extras import needs_extra
@@ -15,9 +16,16 @@ with needs_extra("accelerate"):
 __all__ = ["create_accelerator"]
 
 
-def create_accelerator(device: str | None = None, **options: Any) -> Accelerator:
+def create_accelerator(
+    device: str | None = None, *, shard: bool | Mapping[str, Any] = False, **options: Any
+) -> Accelerator:
     """An `Accelerator` on that device and its process group, under any launcher or none.
 
-    `options` are `Accelerator`'s own. Call this before anything else uses the device.
+    Call this before anything else uses the device.
+
+    Args:
+        device: A device's name; by default, the best one here.
+        shard: True, or a dict of `Device.shard`'s options, makes `prepare` shard each model over the ranks.
+        **options: `Accelerator`'s own.
     """
-    return DeviceAccelerator(choose_device(device, use_cpu=options.pop("cpu", False)), **options)
+    return DeviceAccelerator(choose_device(device, use_cpu=options.pop("cpu", False)), shard, **options)

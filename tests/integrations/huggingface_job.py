@@ -188,7 +188,6 @@ def accelerate_mistakes():
     accelerator.backward(bare(device.to(TOKENS[group.rank :: 2])))
     found = {"bypassed": attempt(optimizer.step)}
     found["misplaced"] = attempt(accelerator.prepare_model, Bigram().to("meta"), device_placement=False)
-    found["uneven"] = attempt(accelerator.join_uneven_inputs, [], even_batches=False)
     state = accelerate.PartialState()
     for name, wrong in {"num_processes": 1, "device": torch.device("meta"), "distributed_type": "NO"}.items():
         right = getattr(state, name)

@@ -113,7 +113,6 @@ def test_files_hold_host_tensors_under_the_models_own_names(job):
         ("num_processes", "of 2, but Accelerate takes it for rank"),
         ("device", "but Accelerate uses meta"),
         ("distributed_type", "RendezvousError: Accelerate is in the mode NO"),
-        ("uneven", "ArgumentError: Accelerate joins uneven inputs only"),
     ],
 )
 def test_a_silent_failure_becomes_an_error_on_every_rank(job, mistake, message):

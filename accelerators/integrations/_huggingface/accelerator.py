@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from accelerate.utils import AutocastKwargs, DynamoBackend, InitProcessGroupKwargs, compile_regions
+from accelerate.utils import AutocastKwargs, DistributedType, DynamoBackend, InitProcessGroupKwargs, compile_regions
 
-from accelerators import ArgumentError, Device, DTypeError, unwrap
-from accelerators.integrations._huggingface import loaders, models, state
-from accelerators.integrations._huggingface.collectives import ExactCollectives
+from accelerators import Device, DTypeError, is_sharded, unwrap
+from accelerators.integrations._huggingface import functions, loaders, models, saving, sharding, state, syncing
+from accelerators.integrations._huggingface.checkpoints import PortableState
 from accelerators.integrations._huggingface.optimizer import DeviceOptimizer
-from accelerators.integrations._huggingface.saving import PortableFiles
 from accelerators.integrations._replicas import is_replica
 
 _SHARDING = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
@@ -32,11 +30,17 @@ def autocast_dtype(device: Device, mixed_precision: object) -> torch.dtype | Non
         return _DTYPES[name]
 
 
-class DeviceAccelerator(ExactCollectives, PortableFiles):
-    def __init__(self, device: Device, **options: Any) -> None:
+class DeviceAccelerator(PortableState):
+    """Its collectives, loaders, `save` and `unwrap_model` are Accelerate's own, whose functions are redirected."""
+
+    shard_options: dict[str, Any] | None = None
+
+    def __init__(self, device: Device, shard: sharding.Shard = False, **options: Any) -> None:
         state.refuse_sharding({name: options.get(name) for name in (*_SHARDING, "torch_tp_plugin")})
         handlers = options.get("kwargs_handlers") or ()
-        state.join(device, *(each.timeout for each in handlers if isinstance(each, InitProcessGroupKwargs)))
+        timeouts = [each.timeout for each in handlers if isinstance(each, InitProcessGroupKwargs)]
+        self.shard_options = sharding.shard_options(state.join(device, *timeouts), shard)
+        functions.redirect()
         autocast_dtype(device, options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
         super().__init__(**options)
         state.verify(self.state)
@@ -49,6 +53,12 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
             self.scaler = torch.amp.GradScaler(device.device_type, **scaler_options)
         dynamo = self.state.dynamo_plugin
         self.compile_options = None if dynamo.backend == DynamoBackend.NO else dynamo.to_kwargs()
+
+    @property
+    def device(self) -> torch.device:
+        # Accelerate's constructor refuses mixed precision on devices that it does not know, so it is shown the CPU.
+        found: torch.device = self.state.device if "_device" in vars(self) else torch.device("cpu")
+        return found
 
     @functools.cached_property
     def _frozen(self) -> dict[torch.nn.Module, torch.nn.Module | None]:
@@ -69,16 +79,43 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
     ) -> torch.nn.Module:
         state.verify(self.state)
         bare = self.unwrap_model(model, keep_torch_compile=False)
+        if self.shard_options is not None or is_sharded(bare):
+            model = self._prepare_sharded(model, bare)
+        else:
+            model = self._prepare_whole(model, bare, device_placement, evaluation_mode)
+        vars(model)["_is_accelerate_prepared"] = True
+        return model
+
+    def _prepare_sharded(self, model: torch.nn.Module, bare: torch.nn.Module) -> torch.nn.Module:
+        if next(bare.parameters(), None) is None:  # Such as a loss or a metric.
+            return self._prepare_whole(model, bare, None, evaluation_mode=True)
+        if not is_sharded(bare):
+            options = dict(self.shard_options or {})
+            if any(map(is_sharded, self._models)) and not any(each.is_meta for each in bare.parameters()):
+                options.pop("weights", None)  # A further model that has values keeps them.
+            # A compiled model goes as it is, to be refused with the remedy.
+            model = sharding.shard(model, self._device, options)
+            for optimizer in self._optimizers:
+                sharding.follow_shards(optimizer.optimizer)
+            models.choose_kernels(bare, self._device)
+        elif isinstance(model, sharding.ShardedModel):
+            self._register(bare)
+            return model
+        else:
+            model = sharding.ShardedModel(model)
+        self._register(bare)
+        # Never by regions, for which Accelerate copies the blocks.
+        return model if self.compile_options is None else self._device.compile(model, **self.compile_options)
+
+    def _prepare_whole(
+        self, model: torch.nn.Module, bare: torch.nn.Module, device_placement: bool | None, evaluation_mode: bool
+    ) -> torch.nn.Module:
         moves = self.device_placement if device_placement is None else device_placement
         if moves and not self.verify_device_map(bare):
             models.place(bare, self._device)
             for optimizer in self._optimizers:
                 models.place_state(optimizer.optimizer)
-        models.require_placed(bare, self._device)
-        if bare not in self._models:
-            self._models.append(bare)
-        if self.native_amp:
-            models.add_autocast(bare, self.autocast)
+        self._register(bare)
         if self.compile_options is not None and model is bare:
             regional = self.state.dynamo_plugin.use_regional_compilation
             model = (compile_regions if regional else self._device.compile)(model, **self.compile_options)
@@ -90,10 +127,17 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
                 model = models.replicate(model, self._device, self.ddp_handler)
             else:
                 self._frozen[bare] = None
-        vars(model)["_is_accelerate_prepared"] = True
         return model
 
+    def _register(self, bare: torch.nn.Module) -> None:
+        models.require_placed(bare, self._device)
+        if bare not in self._models:
+            self._models.append(bare)
+        if self.native_amp:
+            models.add_autocast(bare, self.autocast)
+
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
+        sharding.follow_shards(optimizer)
         if not isinstance(optimizer, DeviceOptimizer):
             models.place_state(optimizer)
             optimizer = DeviceOptimizer(optimizer, self.scaler)
@@ -104,24 +148,11 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
     def prepare_data_loader(
         self, data_loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None
     ) -> Any:
-        if not isinstance(data_loader, (loaders.DeviceShard, loaders.DeviceDispatcher)):
-            data_loader = loaders.adapt(
-                super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch), self.rng_types
-            )
-            self._dataloaders.pop()
+        if not isinstance(data_loader, loaders.DeviceLoader):
+            return super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
         if data_loader not in self._dataloaders:
             self._dataloaders.append(data_loader)
         return data_loader
-
-    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        return loaders.adapt(super().skip_first_batches(dataloader, num_batches), self.rng_types)
-
-    def unwrap_model(self, model: Any, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
-        if not keep_torch_compile:
-            model = unwrap(model)
-        if is_replica(model):
-            model = model.module
-        return super().unwrap_model(model, keep_fp32_wrapper, keep_torch_compile)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         for model, replica in self._frozen.items():
@@ -132,8 +163,37 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
                 with nullcontext() if self.sync_gradients else self.no_sync(replica):
                     replica(loss)
         super().backward(loss, **kwargs)
+        syncing.average_triggered()
         if not self.sync_gradients:
             self._device.mark_step()
+        elif self.scaler:
+            for model in self._models:
+                sharding.spread_overflow(self._device, model)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        parameters = _listed(parameters)
+        if not any(map(is_sharded, parameters)):
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        self.unscale_gradients()
+        return sharding.clip_norm(self._device, parameters, max_norm, float(norm_type))
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        self.unscale_gradients()
+        parameters = _listed(parameters)
+        # torch's grouped kernels take no mixture of shards and whole tensors.
+        torch.nn.utils.clip_grad_value_(parameters, clip_value, False if any(map(is_sharded, parameters)) else None)
+
+    def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        return saving.host_weights(self.unwrap_model(model) if unwrap else model)
+
+    def save_model(self, model: torch.nn.Module, save_directory: saving.Folder, *args: Any, **kwargs: Any) -> None:
+        if saving.skipped_in_dry_run(save_directory):
+            return
+        super().save_model(model, save_directory, *args, **kwargs)
+        if saving.writes(self.project_configuration.save_on_each_node) and os.path.isdir(save_directory):
+            saving.save_configs(unwrap(model), save_directory)
+        if is_sharded(model):
+            self.wait_for_everyone()
 
     def free_memory(self, *objects: Any) -> Any:
         self._frozen.clear()
@@ -150,21 +210,14 @@ class DeviceAccelerator(ExactCollectives, PortableFiles):
                 torch.set_autocast_cache_enabled(handler.cache_enabled)  # Leaving autocast restores it.
             yield
 
-    @staticmethod
-    @contextmanager
-    def trigger_sync_in_backward(model: Any) -> Iterator[None]:
-        if is_replica(model) and not isinstance(model, torch.nn.parallel.DistributedDataParallel):
-            raise ArgumentError(
-                "trigger_sync_in_backward() reaches into DistributedDataParallel, which this device does not use. "
-                "Run the last forward and backward pass outside no_sync() instead."
-            )
-        with Accelerator.trigger_sync_in_backward(model):
-            yield
+    trigger_sync_in_backward = staticmethod(syncing.trigger_sync_in_backward)
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
-        if self.num_processes > 1 and not (self.even_batches if even_batches is None else even_batches):
-            raise ArgumentError(
-                "Accelerate joins uneven inputs only on devices that it detects itself, so ranks with fewer batches "
-                "would leave the others waiting. Keep even_batches=True, or give the loader drop_last=True."
-            )
-        return super().join_uneven_inputs(joinables, even_batches)
+        if self.distributed_type != DistributedType.MULTI_CPU:
+            return super().join_uneven_inputs(joinables, even_batches)
+        # In this mode Accelerate would only warn, and the job would hang.
+        return syncing.join_uneven_inputs(joinables, self._dataloaders, even_batches, self.even_batches)
+
+
+def _listed(parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)

@@ -6,6 +6,8 @@ round integers. These loaders send them between the hosts instead.
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -13,109 +15,190 @@ from typing import Any
 import torch
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import concatenate, find_batch_size
+from torch.utils.data import IterableDataset, RandomSampler
 
 from accelerators.integrations._batches import device_batches
+from accelerators.integrations._huggingface import generators
+from accelerators.integrations._huggingface.collectives import Stock
+from accelerators.integrations._huggingface.positions import Position, sampler_of
 from accelerators.integrations._huggingface.state import current_group
 
-
-def adapt(loader: Any, rng_types: list[str]) -> Any:
-    """Turn a loader that Accelerate has prepared into ours, with the same attributes."""
-    if not isinstance(loader, (DataLoaderShard, DataLoaderDispatcher)):
-        return loader
-    adapted: Any = object.__new__(DeviceShard if isinstance(loader, DataLoaderShard) else DeviceDispatcher)
-    vars(adapted).update(vars(loader), rng_types=None, shared_generators=rng_types)
-    if isinstance(adapted, DeviceShard):
-        # Before the first loop, because skip_first_batches() returns a plain loader that shares only the sampler.
-        adapted.share_generators(set(rng_types) & {"generator"})
-    return adapted
+# A batch, and torchdata's state just after it was read. The batch is `_END` when there are no more.
+_Read = tuple[Any, dict[str, Any]]
+_END = object()
 
 
-class DeviceShard(DataLoaderShard):  # type: ignore[misc]
+class DeviceLoader:
+    """The loop that both loaders share. It reads one step ahead, because Accelerate must know which is the last."""
+
+    base_dataloader: Any
+    iteration: int
+    skip_batches: int
+    _non_blocking: bool
+    origin: Any = None
+    """For a result of `skip_first_batches`: the loader whose epoch it finishes."""
+    skipped = 0
+
+    @functools.cached_property
+    def position(self) -> Position:
+        return Position(self.base_dataloader, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.position.state_dict(self.iteration)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.iteration = self.position.load_state_dict(state_dict, self.iteration)
+
+    def __iter__(self: Any) -> Iterator[Any]:
+        move = isinstance(self, DataLoaderDispatcher) or self.device is not None
+        return device_batches(current_group().device, self._host_batches(), move=move, non_blocking=self._non_blocking)
+
+    def _host_batches(self: Any) -> Iterator[Any]:
+        self._begin()
+        self.set_epoch(self.iteration)
+        if self.origin is not None:
+            self.origin.set_epoch(self.iteration)  # It reaches the sampler, which older releases do not from here.
+        steps, unwanted = self.position.begin(self.iteration, None if self.origin is None else self.skipped)
+        host_state = torch.get_rng_state()
+        reads = self._read()
+        batch, inner = first = next(reads)
+        if steps and self.origin is None:
+            torch.set_rng_state(host_state)  # Starting a loader draws a seed, which an unbroken run drew long ago.
+        for index in itertools.count():
+            if batch is _END:
+                break
+            upcoming = next(reads)
+            if index >= unwanted + self.skip_batches:
+                steps += 1
+                self.position.advance(steps, inner)
+                if upcoming[0] is _END:
+                    self.end_of_dataloader = True
+                    self.position.finish(self.iteration + 1, upcoming[1])
+                yield self._own_part(batch, first[0])
+            batch, inner = upcoming
+        self.iteration += 1
+        self.position.finish(self.iteration, inner)
+        if self.origin is not None:
+            self.origin.iteration = self.iteration
+        self.end()
+
+    def _inner_state(self) -> dict[str, Any]:
+        return self.base_dataloader.state_dict() if hasattr(self.base_dataloader, "state_dict") else {}
+
+
+class DeviceShard(DeviceLoader, DataLoaderShard):  # type: ignore[misc]
     """Every rank reads its own part of the data."""
-
-    device: torch.device | None
-
-    def __iter__(self) -> Iterator[Any]:
-        device, move = current_group().device, self.device is not None
-        return device_batches(device, self._host_batches(), move=move, non_blocking=self._non_blocking)
-
-    def _host_batches(self) -> Iterator[Any]:
-        self.share_generators(set(self.shared_generators))
-        batches = super().__iter__()
-        while True:
-            # Without a device the base class moves nothing, so the batch is still on the host to be checked.
-            target, self.device = self.device, None
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
-            finally:
-                self.device = target
-            yield batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (DeviceShard, *super().__reduce__()[1:])
 
-    def share_generators(self, kinds: set[str]) -> None:
-        """Give every rank the generators of rank 0, since the shares of ranks that shuffle differently overlap."""
-        group, generator = current_group(), self.synchronized_generator
-        if group.world_size == 1:
-            return
-        if "generator" in kinds and generator is not None:
-            generator.set_state(group.broadcast_object(generator.get_state()))
-        if kinds - {"generator", "torch"}:
-            group.device.set_rng_state(group.broadcast_object(group.device.get_rng_state()))
-        elif "torch" in kinds:
-            torch.set_rng_state(group.broadcast_object(torch.get_rng_state()))
-
-
-class DeviceDispatcher(DataLoaderDispatcher):  # type: ignore[misc]
-    """Rank 0 reads the data, and every rank takes its slice."""
-
-    iteration: int
-
-    def __iter__(self) -> Iterator[Any]:
-        return device_batches(current_group().device, self._host_batches(), non_blocking=self._non_blocking)
-
-    def _host_batches(self) -> Iterator[Any]:
+    def _begin(self) -> None:
+        # The shares of ranks that shuffle differently would overlap.
+        generator = self.synchronized_generator
+        generators.share([kind for kind in self.shared_generators if generator or kind != "generator"], generator)
         self.begin()
-        self.set_epoch(self.iteration)
-        wholes = self._whole_batches()
-        first = upcoming = next(wholes, None)
-        for index in itertools.count():
-            if upcoming is None:
-                break
-            whole, upcoming = upcoming, next(wholes, None)
-            if upcoming is None:
-                self.end_of_dataloader, self.remainder = True, find_batch_size(whole)
-                self._update_state_dict()
-            if index >= self.skip_batches:
-                yield self._own_slice(whole, first)
-        self.iteration += 1
-        self.end()
+        if self.origin is not None and self.remainder >= 0:
+            # Older releases lose the number of ranks when they skip, and would count the last step's fillers wrongly.
+            self.remainder = self.origin.total_dataset_length % self.origin.total_batch_size
+
+    def _read(self) -> Iterator[_Read]:
+        for batch in self.base_dataloader:
+            yield batch, self._inner_state()
+        yield _END, self._inner_state()
+
+    def _own_part(self, batch: Any, first: Any) -> Any:
+        return batch
+
+
+class DeviceDispatcher(DeviceLoader, DataLoaderDispatcher):  # type: ignore[misc]
+    """Rank 0 reads the data, and every rank takes its slice."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (DeviceDispatcher, *super().__reduce__()[1:])
 
-    def _whole_batches(self) -> Iterator[Any]:
-        group = current_group()
+    @property
+    def batches_in_step(self) -> int:
+        return 1 if self.split_batches else current_group().world_size
+
+    def _begin(self) -> None:
+        self.begin()
+
+    def _read(self) -> Iterator[_Read]:
+        group, count = current_group(), self.batches_in_step
         source = iter(self.base_dataloader) if group.rank == 0 else iter(())
-        count = 1 if self.split_batches else group.world_size
         while True:
-            self._update_state_dict()
             parts = list(itertools.islice(source, count))
             whole = concatenate(parts) if parts and (len(parts) == count or not self._drop_last) else None
+            inner = self._inner_state() if group.rank == 0 else {}
             if group.world_size > 1:
-                whole = group.broadcast_object(whole)
-            if whole is None:
-                return
-            yield whole
+                # With the state, so that any rank's state_dict() serves to resume.
+                whole, inner = group.broadcast_object((whole, inner))
+            yield _END if whole is None else whole, inner
 
-    def _own_slice(self, whole: Any, filler: Any) -> Any:
+    def _own_part(self, whole: Any, first: Any) -> Any:
         """A batch that does not divide is filled up from the first, and `gather_for_metrics` drops those rows."""
         group = current_group()
+        if self.end_of_dataloader:
+            self.remainder = find_batch_size(whole)
         rows = -(-find_batch_size(whole) // group.world_size)
         while find_batch_size(whole) < rows * group.world_size:
-            whole = concatenate([whole, filler])
+            whole = concatenate([whole, first])
         own = slice(group.rank * rows, (group.rank + 1) * rows)
         return self.slice_fn(whole, own, process_index=group.rank, num_processes=group.world_size)
+
+
+def prepare_data_loader(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = stock(dataloader, *args, **kwargs)
+    options = inspect.signature(stock).bind(dataloader, *args, **kwargs).arguments
+    if options.get("torch_device_mesh") or not (options.get("device") is None or _names_ours(options["device"])):
+        return prepared
+    base = prepared.base_dataloader
+    if prepared.use_stateful_dataloader:
+        base.load_state_dict({})  # This drops the iterator that Accelerate has opened before the shuffle was shared.
+        sampler = sampler_of(base)
+        if type(sampler) is RandomSampler and sampler.generator is None:
+            # A shuffle that is drawn from torch's global generator could not be repeated.
+            sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
+    loader = _around(base, prepared, skip_batches=0)
+    batches = dataloader.batch_sampler if dataloader.batch_sampler is not None else dataloader.sampler
+    ranks = 1 if options.get("split_batches") else current_group().world_size
+    loader.position = Position(base, ranks * (getattr(batches, "batch_size", None) or 1))
+    return loader
+
+
+def skip_first_batches(stock: Stock, dataloader: Any, num_batches: int = 0) -> Any:
+    if not isinstance(dataloader, DeviceLoader):
+        return stock(dataloader, num_batches)
+    origin = dataloader if dataloader.origin is None else dataloader.origin
+    steps = dataloader.skipped + num_batches
+    # A sampler skips without loading. Accelerate would skip one batch for each step, though a dispatcher reads several.
+    base = stock(origin, steps * getattr(origin, "batches_in_step", 1)).base_dataloader
+    rest = _around(base, origin, skip_batches=steps if isinstance(origin.dataset, IterableDataset) else 0)
+    rest.origin, rest.skipped, rest.position, rest.iteration = origin, steps, origin.position, dataloader.iteration
+    return rest
+
+
+def send_to_device(stock: Stock, tensor: Any, device: Any, non_blocking: bool = False, skip_keys: Any = None) -> Any:
+    """Accelerate's own walks the containers, and comes back here for each item."""
+    if hasattr(tensor, "to") and _names_ours(device) and current_group().device.device_type != "cpu":
+        return current_group().device.to(tensor, non_blocking=non_blocking)
+    return stock(tensor, device, non_blocking, skip_keys)
+
+
+def _around(base: Any, like: Any, skip_batches: int) -> Any:
+    """Our loader around that `DataLoader`, with the options of one that is prepared."""
+    options = {"skip_batches": skip_batches, "_drop_last": like._drop_last, "_non_blocking": like._non_blocking}
+    loader: Any
+    if isinstance(like, DataLoaderDispatcher):
+        loader = DeviceDispatcher(base.dataset, split_batches=like.split_batches, slice_fn=like.slice_fn, **options)
+    else:
+        generator = like.synchronized_generator
+        loader = DeviceShard(base.dataset, device=like.device, synchronized_generator=generator, **options)
+        loader.shared_generators = getattr(like, "shared_generators", like.rng_types) or []
+    loader.base_dataloader, loader.use_stateful_dataloader = base, like.use_stateful_dataloader
+    return loader
+
+
+def _names_ours(device: Any) -> bool:
+    ours = current_group().device.torch_device
+    return str(device) in (str(ours), ours.type)

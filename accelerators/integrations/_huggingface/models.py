@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, convert_outputs_to_fp32
 
-from accelerators import ArgumentError, Device, PlacementError
+from accelerators import ArgumentError, Device, PlacementError, unwrap
+from accelerators.integrations._replicas import is_replica
 
 _replicas: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -21,6 +22,10 @@ _replicas: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 def place(model: torch.nn.Module, device: Device) -> None:
     if not all(_is_on(tensor, device) for tensor in itertools.chain(model.parameters(), model.buffers())):
         device.to(model)
+    choose_kernels(model, device)
+
+
+def choose_kernels(model: torch.nn.Module, device: Device) -> None:
     if device.device_type != "cpu":
         for module in model.modules():
             _choose_kernels_again(module)
@@ -56,6 +61,24 @@ def add_autocast(model: Any, autocast: Callable[[], AbstractContextManager[None]
     wrapped = convert_outputs_to_fp32(autocasting)
     # As a method, so that a deep copy of the model calls its own weights.
     model.forward = wrapped if function is forward else MethodType(wrapped, model)
+
+
+def extract_model_from_parallel(
+    stock: Callable[..., Any],
+    model: Any,
+    keep_fp32_wrapper: bool = True,
+    keep_torch_compile: bool = True,
+    recursive: bool = False,
+) -> Any:
+    """Accelerate knows only torch's wrappers."""
+    if not keep_torch_compile:
+        model = unwrap(model)
+    if is_replica(model):
+        model = model.module
+    # Older releases would bind any original as a method, though sharding leaves other callables there.
+    if not keep_fp32_wrapper and (forward := vars(unwrap(model)).pop("_original_forward", None)):
+        unwrap(model).forward = forward
+    return stock(model, keep_fp32_wrapper, keep_torch_compile, recursive)
 
 
 def replicate(model: torch.nn.Module, device: Device, options: DistributedDataParallelKwargs | None) -> torch.nn.Module:

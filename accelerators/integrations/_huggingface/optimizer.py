@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 
-from accelerators import CollectiveError
-from accelerators.integrations._huggingface import models
+from accelerators import CollectiveError, is_sharded
+from accelerators.integrations._huggingface import models, syncing
 from accelerators.integrations._huggingface.state import current_group
 
 
 class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """Checks at its first update that all ranks have the same gradients."""
+    """Checks at its first update that all ranks have the same gradients, where they hold whole parameters."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         super().__init__(optimizer, device_placement=False, scaler=scaler)
@@ -38,7 +38,7 @@ class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         # A fused optimizer is stepped even on overflow, and an earlier optimizer may already have lowered the scale.
         self._skipped = scale is not None and (not steps or self.scaler.get_scale() < scale)
         if not self._verified and not self._skipped:
-            if not models.any_keeps_gradients_local():
+            if not models.any_keeps_gradients_local() and not syncing.is_joining():
                 _require_shared(self._gradient_norms() if norms is None else norms)
             self._verified = True
 
@@ -48,7 +48,7 @@ class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     def _gradients(self) -> Iterator[torch.Tensor]:
         for group in self.param_groups:
             for parameter in group["params"]:
-                if (gradient := parameter.grad) is not None:
+                if (gradient := parameter.grad) is not None and not is_sharded(parameter):
                     yield (gradient.coalesce().values() if gradient.is_sparse else gradient).detach()
 
 

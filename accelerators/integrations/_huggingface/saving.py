@@ -1,77 +1,39 @@
-"""An `Accelerator`'s files. They are written from host tensors, since a lazy device's have no storage to read."""
+"""Single files of weights and state. They are written from host tensors, since a lazy device's have no storage."""
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, checkpointing
-from accelerate.utils import MODEL_NAME, SAFE_MODEL_NAME, recursively_apply
-from safetensors.torch import load_file
+from accelerate.utils import recursively_apply
 
-from accelerators import load_checkpoint, plugin_utils, save_checkpoint
+from accelerators import CheckpointError, is_sharded, load_checkpoint, plugin_utils, save_checkpoint, shard_like
+from accelerators.integrations._huggingface.collectives import Stock
+from accelerators.integrations._huggingface.sharding import cut_state
 from accelerators.integrations._huggingface.state import current_group
 
 Folder = str | os.PathLike[str]
 
+_KERNEL_OPTIONS = ("foreach", "fused", "capturable")
 
-class PortableFiles(Accelerator):  # type: ignore[misc]
-    def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> dict[str, Any]:
-        return host_weights(self.unwrap_model(model) if unwrap else model)
 
-    def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
-        current_group().device.mark_step()
-        writes = self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
-        if skipped_in_dry_run(f) or not writes:
-            return
-        if safe_serialization or not isinstance(f, str | os.PathLike):
-            super().save(_to_host(obj), f, safe_serialization)
-        else:
-            save_checkpoint(obj, f, collective=False)
+def save(stock: Stock, obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
+    current_group().device.mark_step()
+    if skipped_in_dry_run(f) or not writes(save_on_each_node):
+        return
+    if safe_serialization or not isinstance(f, str | os.PathLike):
+        stock(_to_host(obj), f, save_on_each_node, safe_serialization)
+    else:
+        save_checkpoint(obj, f, collective=False)
 
-    def save_model(self, model: torch.nn.Module, save_directory: Folder, *args: Any, **kwargs: Any) -> None:
-        if not skipped_in_dry_run(save_directory):
-            super().save_model(model, save_directory, *args, **kwargs)
 
-    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        if skipped_in_dry_run(output_dir or self.project_dir):
-            return None
-        with self._writing_state():
-            folder = super().save_state(output_dir, *args, **kwargs)
-        save_generators(folder)
-        return folder
-
-    def load_state(self, input_dir: str | None = None, load_kwargs: Any = None, **options: Any) -> None:
-        folders: list[Folder] = []
-
-        def load_models(models: list[torch.nn.Module], folder: Folder) -> None:
-            folders.append(folder)
-            for index, model in enumerate(models):
-                _load_weights(model, Path(folder), f"_{index}" if index else "", options.get("strict", True))
-            models.clear()
-
-        # Registered last, so that it gets the models that the user's own hooks have left.
-        with self.register_load_state_pre_hook(load_models):
-            super().load_state(input_dir, load_kwargs, **options)
-        load_generators(folders[0])
-
-    @contextmanager
-    def _writing_state(self) -> Iterator[None]:
-        """Accelerate's writer has no hooks. It bypasses `save`, and asks the device for a function that some lack."""
-
-        def save(obj: Any, f: Any, save_on_each_node: bool = False, safe_serialization: bool = False) -> None:
-            self.save(obj, f, safe_serialization)
-
-        originals = checkpointing.save, checkpointing.get_torch_accelerator_backend
-        checkpointing.save, checkpointing.get_torch_accelerator_backend = save, lambda: (None, None)
-        try:
-            yield
-        finally:
-            checkpointing.save, checkpointing.get_torch_accelerator_backend = originals
+def writes(on_each_node: bool) -> bool:
+    group = current_group()
+    return (group.local_rank if on_each_node else group.rank) == 0
 
 
 def _to_host(data: Any) -> Any:
@@ -79,18 +41,67 @@ def _to_host(data: Any) -> Any:
     current_group().device.mark_step()
     copies: dict[int, torch.Tensor] = {}
 
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
+    def to_host(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in copies:
             copies[id(tensor)] = tensor.detach().cpu()
         return copies[id(tensor)]
 
-    return recursively_apply(copy, data)
+    return recursively_apply(to_host, data)
 
 
 def host_weights(model: torch.nn.Module) -> dict[str, Any]:
+    """For a sharded model, every rank calls this, and only rank 0 gets the weights."""
+    if is_sharded(model):
+        return current_group().device.full_state_dict(model)
     weights = model.state_dict(keep_vars=True)  # The parameters themselves, so that tied ones can be told.
     weights.update(_to_host(dict(weights)))
     return weights
+
+
+def save_configs(module: Any, folder: Folder) -> None:
+    """What `from_pretrained` needs beside the weights, if this is a transformers model."""
+    if getattr(type(module), "config_class", None) is None:
+        return
+    config = copy.deepcopy(module.config)
+    # torch's sharding gives the module a subclass of its own.
+    own = next(kind for kind in type(module).__mro__ if hasattr(kind, "config_class") and "FSDP" not in kind.__name__)
+    config.architectures = [own.__name__]
+    config.save_pretrained(folder)
+    if generation := getattr(module, "generation_config", None):
+        # Its save_pretrained() would refuse options that merely do not go together.
+        generation.to_json_file(Path(folder, "generation_config.json"))
+
+
+def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], strict: bool = True) -> None:
+    """Load whole weights into a bare module, sharded or not. They may have only one name of a tied weight."""
+    own = model.state_dict(keep_vars=True)
+    saved = {id(tensor): weights[name] for name, tensor in own.items() if name in weights}
+    filled = {**weights, **{name: saved[id(tensor)] for name, tensor in own.items() if id(tensor) in saved}}
+    shards = {name: tensor for name, tensor in own.items() if torch.is_tensor(tensor) and is_sharded(tensor)}
+    for name, shard in shards.items():
+        if name in filled:
+            try:
+                filled[name] = shard_like(filled[name], shard)
+            except CheckpointError as error:
+                raise CheckpointError(f"The saved {name} has another shape than the model's.") from error
+    model.load_state_dict(filled, strict=strict)
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
+    """Load a whole state into an optimizer of any parameters, sharded or not."""
+    numbers = (number for group in state["param_groups"] for number in group["params"])
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    cut = {
+        number: cut_state(state["state"][number], parameter)
+        for number, parameter in zip(numbers, parameters, strict=False)  # torch reports other groups.
+        if is_sharded(parameter) and number in state["state"]
+    }
+    # These choose kernels, which the device that saved may have had and this one may lack.
+    kernels = [{key: own[key] for key in _KERNEL_OPTIONS if key in own} for own in optimizer.param_groups]
+    groups = state["param_groups"]
+    if len(groups) == len(kernels):
+        groups = [group | own for group, own in zip(groups, kernels, strict=True)]
+    optimizer.load_state_dict({**state, "state": state["state"] | cut, "param_groups": groups})
 
 
 def skipped_in_dry_run(target: object) -> bool:
@@ -113,13 +124,3 @@ def load_generators(folder: Folder) -> bool:
 
 def _generator_file(folder: Folder) -> Path:
     return Path(folder, f"device_rng_state_{current_group().rank}.pt")
-
-
-def _load_weights(model: torch.nn.Module, folder: Path, suffix: str, strict: bool) -> None:
-    """safetensors keeps one name of a tied weight, and would look for the others by their storage."""
-    safe = folder / f"{SAFE_MODEL_NAME}{suffix}.safetensors"
-    weights = load_file(safe) if safe.exists() else load_checkpoint(folder / f"{MODEL_NAME}{suffix}.bin")
-    own = model.state_dict(keep_vars=True)
-    saved = {id(tensor): weights[name] for name, tensor in own.items() if name in weights}
-    weights.update({name: saved[id(tensor)] for name, tensor in own.items() if id(tensor) in saved})
-    model.load_state_dict(weights, strict=strict)

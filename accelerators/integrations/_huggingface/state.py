@@ -26,6 +26,10 @@ _REMEDY = (
 _group: Group | None = None
 
 
+class _ResetError(RendezvousError, AttributeError):
+    """Also what Accelerate raises."""
+
+
 class _UndetectedState(PartialState):  # type: ignore[misc]
     def _prepare_backend(self, *args: Any, **kwargs: Any) -> tuple[None, DistributedType]:
         return None, DistributedType.NO
@@ -43,13 +47,13 @@ def choose_device(name: str | None, *, use_cpu: bool) -> Device:
 
 
 def refuse_sharding(options: Mapping[str, Any]) -> None:
-    """`options` holds the arguments that would turn on anything but data parallelism."""
+    """`options` holds the arguments that would turn on one of the framework's own kinds of parallelism."""
     found = [name for name, value in options.items() if value]
     found += filter(parse_flag_from_env, (f"ACCELERATE_USE_{switch}" for switch in _SHARDING_SWITCHES))
     if found:
         raise ArgumentError(
-            f"{found[0]} is set, but this adapter keeps a whole copy of the model on each rank, and Accelerate shards "
-            "only on devices that it detects itself. Unset it, or use the framework without the adapter."
+            f"{found[0]} is set, but Accelerate's plugins work only on devices that it detects itself. Unset it, and "
+            "pass shard=True, which shards the model on any device."
         )
 
 
@@ -75,6 +79,12 @@ def join(device: Device, timeout: timedelta | float = 1800) -> Group:
     return group
 
 
+def is_ours() -> bool:
+    """False before `join`, and once Accelerate has built another state. Some installations have one for each thread."""
+    shared = PartialState._shared_state
+    return _group is not None and (not shared or shared.get("wait_for_everyone") is _barrier)
+
+
 def started_group() -> Group | None:
     return _group
 
@@ -89,7 +99,13 @@ def current_group() -> Group:
 def verify(state: AcceleratorState) -> None:
     """Raise unless Accelerate agrees with the group on the ranks and the device."""
     group = current_group()
-    if error := _mismatch(vars(state), group) or _mismatch(PartialState._shared_state, group):
+    if error := _mismatch(PartialState._shared_state, group):
+        raise error
+    try:
+        _ = state.distributed_type
+    except AttributeError as reset:
+        raise _ResetError(f"{reset} Call create_accelerator() again.") from None
+    if error := _mismatch(vars(state), group):
         raise error
 
 
