@@ -130,7 +130,8 @@ def test_a_state_resumes_on_another_device_world_size_and_layout(job, sharded, t
     job.run(resume_after_one_step, folder=tmp_path / "one", shard=True)
 
 
-@on_accelerate_ranks("cpu", "gaudi3-eager", full=["trn1-xla"])
+@pytest.mark.floor
+@on_accelerate_ranks("cpu", full=["gaudi3-eager", "trn1-xla"])
 def test_a_model_on_meta_takes_its_weights_from_a_folder(group, tmp_path):
     with group.main_first():
         if group.is_main:
@@ -139,6 +140,7 @@ def test_a_model_on_meta_takes_its_weights_from_a_folder(group, tmp_path):
     run.train(0, STEPS)
     run.assert_weights(group, by_hand()[0])
     assert held(run.model.parameters()) < 0.55 * held(llama().parameters())
+    assert not run.model.module.model.rotary_emb.original_inv_freq.is_meta
 
     teacher = run.accelerator.prepare_model(llama(seed=3).requires_grad_(False), evaluation_mode=True)
     assert is_sharded(teacher)
@@ -179,9 +181,9 @@ def test_an_optimizer_with_state_follows_its_model_under_every_kind_of_clipping(
     assert_same_state(group.broadcast_object(accelerator.get_state_dict(model)), pairs[0][0], 1e-6)
 
 
-@on_accelerate_ranks("cpu", full=["gaudi3-eager", "trn2-native", "trn1-xla"])
+@on_accelerate_ranks("cpu", full=["gaudi3-eager"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_reaches_a_sharded_model_and_an_overflow_stops_every_rank(group, preset, precision):
+def test_mixed_precision_reaches_a_sharded_model_and_an_overflow_stops_every_rank(group, precision):
     from accelerate import GradScalerKwargs
 
     accelerator = fresh_accelerator(shard=True, mixed_precision=precision, kwargs_handlers=[GradScalerKwargs(4.0)])

@@ -78,6 +78,8 @@ def check_module(module: nn.Module, options: Options) -> None:
         if wrapper or getattr(each, "_is_fsdp_managed_module", False) or getattr(each, "_accelerators_sharded", False):
             raise _already_wrapped(name, each)
         for attribute, value in vars(each).items():
+            if any(value is buffer for buffer in each._buffers.values()):
+                continue  # It is replaced together with that buffer.
             # One that needs a gradient is derived from a parameter, as by weight_norm, and is computed again.
             if isinstance(value, torch.Tensor) and value.is_meta and not value.requires_grad:
                 raise ArgumentError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -64,6 +65,8 @@ class Initializer:
             for method in ("reset_parameters", "_reset_parameters", "_init_weights"):
                 if _takes(module, method, 0):
                     yield name, getattr(module, method)
+            if "rope_init_fn" in vars(module) and "inv_freq" in module._buffers:
+                yield name, partial(_compute_rotary_table, module)
         for name in names:
             around = (self._modules[each] for each in (name, *parents_of(name)))
             if (model := next((each for each in around if _takes(each, "_init_weights", 1)), None)) is not None:
@@ -74,6 +77,11 @@ class Initializer:
                 configs = (getattr(self._modules[each], "peft_config", None) for each in parents_of(name))
                 for adapter, config in next(filter(None, configs), {}).items():
                     yield name, partial(reset, adapter, config.init_lora_weights)
+
+
+def _compute_rotary_table(rotary: Any) -> None:
+    """transformers 4 does this only in `__init__`."""
+    rotary.inv_freq = rotary.rope_init_fn(rotary.config, torch.device("cpu"))[0]
 
 
 def _takes(module: nn.Module, method: str, arguments: int) -> bool:

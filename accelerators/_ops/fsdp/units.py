@@ -71,7 +71,8 @@ def names_by_first(named: Iterator[tuple[str, torch.Tensor]]) -> dict[str, list[
 def replace_tensors(module: nn.Module, replacements: Mapping[int, torch.Tensor]) -> None:
     """Replace parameters and buffers, given by their ids, wherever the module holds them. This keeps ties."""
     for each in module.modules():
-        for name, tensor in (*each._parameters.items(), *each._buffers.items()):
+        aliases = [(name, value) for name, value in vars(each).items() if type(value) is torch.Tensor]
+        for name, tensor in (*each._parameters.items(), *each._buffers.items(), *aliases):
             if id(tensor) in replacements:
                 setattr(each, name, replacements[id(tensor)])
 
