@@ -194,7 +194,8 @@ def _around(base: Any, like: Any, skip_batches: int) -> Any:
     else:
         generator = like.synchronized_generator
         loader = DeviceShard(base.dataset, device=like.device, synchronized_generator=generator, **options)
-        loader.shared_generators = getattr(like, "shared_generators", like.rng_types) or []
+        kinds = getattr(like, "shared_generators", like.rng_types)
+        loader.shared_generators = ["generator"] if kinds is None else kinds
     loader.base_dataloader, loader.use_stateful_dataloader = base, like.use_stateful_dataloader
     return loader
 

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.utils.data import BatchSampler
 
 from accelerators.integrations._huggingface.state import current_group
 
@@ -73,9 +73,9 @@ class Position:
         self._reached, self._inner = (self._reached or {}) | {"steps": steps}, inner
 
     def finish(self, next_epoch: int, inner: dict[str, Any]) -> None:
-        # A stream may count its own epochs. Any other state would only draw from the shuffle once more.
         self._reached = self._start_of(next_epoch)
-        self._inner = inner if isinstance(self._base.dataset, IterableDataset) else {}
+        # A data set may count its own epochs. Otherwise torchdata would only replay this one, and use up the shuffle.
+        self._inner = inner if hasattr(self._base.dataset, "state_dict") and self._generator() is None else {}
 
     def _start_of(self, epoch: int) -> dict[str, Any]:
         generator = self._generator()

@@ -1,0 +1,168 @@
+"""A prepared loader that is stopped and resumed gives the batches of one that was not."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from support.accelerate import accelerate_job, fresh_accelerator, on_accelerate_ranks
+
+pytestmark = [pytest.mark.frameworks, pytest.mark.floor]
+
+SIZE, EPOCHS = 16, 3
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(range(SIZE))
+
+
+class StatefulStream(IterableDataset):
+    def __init__(self):
+        self.done = 0
+
+    def __iter__(self):
+        while self.done < SIZE:
+            self.done += 1
+            yield self.done - 1
+        self.done = 0
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def build(kind, seed, rows=4, workers=0, stateful=True, **config):
+    """`seed` differs between the runs, so only the state can make them shuffle alike."""
+    from accelerate import DataLoaderConfiguration
+
+    config = DataLoaderConfiguration(use_stateful_dataloader=stateful, **config)
+    accelerator = fresh_accelerator(dataloader_config=config)
+    torch.manual_seed(seed + accelerator.process_index)
+    data = {"stream": Stream(), "stateful stream": StatefulStream()}.get(kind, range(SIZE))
+    options = {"shuffle": kind in ("shuffled", "own generator"), "num_workers": workers}
+    if kind == "own generator":
+        options["generator"] = torch.Generator().manual_seed(seed)
+    batch_size = rows if config.split_batches else rows // accelerator.num_processes
+    return accelerator, accelerator.prepare(DataLoader(data, batch_size, **options))
+
+
+def steps_of(accelerator, loaders):
+    for loader in loaders:
+        for batch in loader:
+            yield accelerator.gather(batch).tolist()
+
+
+def assert_whole_epochs(steps):
+    samples = list(itertools.chain(*steps))
+    assert [sorted(samples[start : start + SIZE]) for start in range(0, len(samples), SIZE)] == [
+        [*range(SIZE)]
+    ] * EPOCHS
+
+
+def check_resume(kind, stops=(1, 2, 4, 5, 7), **options):
+    accelerator, loader = build(kind, 0, **options)
+    steps, states = [], [None]
+    for step in steps_of(accelerator, [loader] * EPOCHS):
+        steps.append(step)
+        states.append(loader.state_dict())
+    assert_whole_epochs(steps)
+    for stop in stops:
+        accelerator, loader = build(kind, 10, **options)
+        loader.load_state_dict(copy.deepcopy(states[stop]))
+        loader.load_state_dict(loader.state_dict())  # As if the run were stopped again before its first step.
+        assert list(steps_of(accelerator, [loader] * (EPOCHS - stop // 4))) == steps[stop:], stop
+
+
+@on_accelerate_ranks("cpu", full=["gaudi2-lazy", "trn1-xla"])
+@pytest.mark.parametrize("kind", ["ordered", "shuffled", "own generator", "stream", "stateful stream"])
+def test_a_stateful_loader_resumes_at_the_next_batch(kind):
+    for dispatch, split in itertools.product((False, True), repeat=2):
+        check_resume(kind, dispatch_batches=dispatch, split_batches=split)
+
+
+@on_accelerate_ranks("cpu")
+def test_a_stateful_loader_resumes_with_workers_and_with_a_seedable_sampler():
+    check_resume("own generator", stops=(5,), workers=1)
+    check_resume("shuffled", use_seedable_sampler=True, data_seed=3)
+
+
+@on_accelerate_ranks("cpu", world_size=1)
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+def test_a_stateful_loader_resumes_in_a_world_of_one(kind):
+    check_resume(kind)
+
+
+@on_accelerate_ranks("cpu")
+@pytest.mark.parametrize("kind", ["own generator", "stream"])
+@pytest.mark.parametrize("dispatch", [False, True], ids=["each rank", "dispatched"])
+@pytest.mark.parametrize("stateful", [False, True], ids=["plain", "stateful"])
+def test_skipping_goes_on_with_the_saved_epoch(kind, dispatch, stateful, tmp_path):
+    from accelerate import skip_first_batches
+
+    def run(loaders, stop):
+        steps = []
+        for step in steps_of(accelerator, loaders):
+            steps.append(step)
+            if len(steps) == stop:
+                accelerator.save_state(tmp_path)
+                accelerator.wait_for_everyone()
+        return steps
+
+    options = {"dispatch_batches": dispatch, "stateful": stateful}
+    accelerator, loader = build(kind, 0, **options)
+    steps = run([loader] * EPOCHS, stop=5)
+    assert_whole_epochs(steps)
+
+    accelerator, loader = build(kind, 10, **options)
+    accelerator.load_state(tmp_path)
+    assert run([skip_first_batches(loader, 1), loader], stop=1) == steps[5:]
+
+    # That state was saved from within the shortened loader.
+    accelerator, loader = build(kind, 20, **options)
+    accelerator.load_state(tmp_path)
+    rest = loader if stateful else skip_first_batches(skip_first_batches(loader, 1), 1)
+    assert run([rest, loader], stop=None) == steps[6:]
+
+
+def save_midway(folder, kind):
+    accelerator, loader = build(kind, 0)
+    steps = []
+    for step in steps_of(accelerator, [loader] * EPOCHS):
+        steps.append(step)
+        if len(steps) == 5:
+            accelerator.save_state(folder)
+    return steps
+
+
+def resume(folder, kind, rows=4):
+    accelerator, loader = build(kind, 10, rows)
+    with pytest.warns(UserWarning) as caught:
+        accelerator.load_state(folder)
+    return list(steps_of(accelerator, [loader] * 2)), " ".join(str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+def test_a_stateful_loader_resumes_on_another_world_size(kind, tmp_path):
+    one, two = accelerate_job("cpu", 1), accelerate_job("cpu")
+    for name, saver, loader in (("down", two, one), ("up", one, two)):
+        steps = saver.run(save_midway, folder=tmp_path / name, kind=kind)[0]
+        rest, warned = loader.run(resume, folder=tmp_path / name, kind=kind)[0]
+        assert rest == steps[5:]
+        assert "random operations will not repeat" in warned
+    rest, warned = two.run(resume, folder=tmp_path / "up", kind=kind, rows=8)[0]
+    assert list(itertools.chain(*rest)) == list(itertools.chain(*steps[4:]))
+    assert "4 samples of this epoch come a second time" in warned
+
+
+@on_accelerate_ranks("cpu")
+def test_a_shortened_loader_counts_each_sample_once_and_pickles():
+    accelerator = fresh_accelerator()
+    loader = pickle.loads(pickle.dumps(accelerator.prepare(DataLoader(range(10), batch_size=2))))
+    rest = accelerator.skip_first_batches(loader, 1)
+    assert [row for batch in rest for row in accelerator.gather_for_metrics(batch).tolist()] == [*range(4, 10)]
