@@ -29,6 +29,8 @@ _SHARDS = "sharded"
 
 
 class PortableState(Accelerator):  # type: ignore[misc]
+    step: int
+
     def save_state(
         self, output_dir: saving.Folder | None = None, safe_serialization: bool = True, **save_model_func_kwargs: Any
     ) -> Path | None:
@@ -60,7 +62,9 @@ class PortableState(Accelerator):  # type: ignore[misc]
     ) -> None:
         folder, group = self._saved_folder(input_dir), current_group()
         options = {"map_location": "cpu"} | (load_kwargs or {})
-        record = next((load(path) for rank in (0, group.rank) if (path := _record(folder, rank)).is_file()), {})
+        # Rank 0's, so that all ranks agree. A host with a folder of its own lacks that one.
+        records = [path for path in (_record(folder, 0), _record(folder, group.rank)) if path.is_file()]
+        record = load(records[0]) if records else {}
         same_ranks = record.get("world_size", group.world_size) == group.world_size
         if (count := len(list(folder.glob("custom_checkpoint_*.pkl")))) != len(self._custom_objects):
             raise _CustomObjectsError(
@@ -86,8 +90,8 @@ class PortableState(Accelerator):  # type: ignore[misc]
             load_custom_state(owner, folder, index)
         for index, loader in enumerate(self._dataloaders):
             paths = [_loader_file(folder, loader, index, rank) for rank in (group.rank if same_ranks else 0, 0)]
-            if path := next(filter(Path.is_file, paths), None):
-                loader.load_state_dict(load(path, **options))
+            if found := next(filter(Path.is_file, paths), None):
+                loader.load_state_dict(load(found, **options))
         self.step = record.get("step", self.step)
         if not sharded:  # Otherwise they came with the shards.
             _load_generators(folder, record.get("world_size"))

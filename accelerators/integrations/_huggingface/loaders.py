@@ -33,6 +33,7 @@ class DeviceLoader:
 
     base_dataloader: Any
     iteration: int
+    remainder: int
     skip_batches: int
     _non_blocking: bool
     origin: Any = None
@@ -169,7 +170,7 @@ def prepare_data_loader(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any
 def skip_first_batches(stock: Stock, dataloader: Any, num_batches: int = 0) -> Any:
     if not isinstance(dataloader, DeviceLoader):
         return stock(dataloader, num_batches)
-    origin = dataloader if dataloader.origin is None else dataloader.origin
+    origin: Any = dataloader if dataloader.origin is None else dataloader.origin
     steps = dataloader.skipped + num_batches
     # A sampler skips without loading. Accelerate would skip one batch for each step, though a dispatcher reads several.
     base = stock(origin, steps * getattr(origin, "batches_in_step", 1)).base_dataloader
