@@ -1,4 +1,4 @@
-"""Lightning Fabric on any registered device: `Fabric(strategy=DeviceStrategy())`."""
+"""Lightning Fabric on any registered device: `Fabric(strategy=DeviceStrategy())`, or `strategy="accelerators"`."""
 
 from __future__ import annotations
 
@@ -7,38 +7,44 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from accelerators.integrations._extras import needs_extra
+from accelerators.integrations._private import require
 
 with needs_extra("lightning"):
-    from lightning.fabric.connector import _Connector
     from lightning.fabric.plugins import CheckpointIO
-    from lightning.fabric.strategies.ddp import DDPStrategy
-    from lightning.fabric.strategies.strategy import _BackwardSyncControl
-    from lightning.fabric.utilities.optimizer import _optimizer_to_device
+    from lightning.fabric.strategies import DDPStrategy
 
+    from accelerators.integrations._lightning import members
+
+    require("lightning", members.FABRIC)
+
+import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from accelerators import Device
-from accelerators.integrations._lightning import checkpoints, collectives
-from accelerators.integrations._lightning.connector import extend_connector
+from accelerators.integrations._lightning import checkpoints, collectives, modules, sharding, whole_state
 from accelerators.integrations._lightning.fabric import extend_fabric
+from accelerators.integrations._lightning.optimizers import Successors
 from accelerators.integrations._lightning.precision import FabricMixedPrecision, steps_plainly
 from accelerators.integrations._lightning.strategy import SharedStrategy
 from accelerators.integrations._replicas import is_replica
 
 __all__ = ["DeviceStrategy"]
 
+_successors = Successors()
+
 
 class DeviceStrategy(SharedStrategy, DDPStrategy):
     """Runs Fabric on the named device, or on the one that `get_device()` chooses, with one rank or many.
 
-    `timeout` and `join_timeout` go to `Device.init_process_group`, and other options to `Device.data_parallel`.
+    `shard` is True or a dict of the options of `Device.shard`. `timeout` and `join_timeout` go to
+    `Device.init_process_group`, and other options to `Device.data_parallel`.
     """
 
     @property
     def checkpoint_io(self) -> CheckpointIO:
         if self._checkpoint_io is None:
-            self._checkpoint_io = checkpoints.DeviceCheckpointIO(self._device)
+            self._checkpoint_io = self._own_checkpoint_io()
         return self._checkpoint_io
 
     @checkpoint_io.setter
@@ -54,20 +60,34 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         super().setup_environment()
         self._announce()
 
-    def module_init_context(self, empty_init: bool | None = None) -> AbstractContextManager[Any]:
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        self._start_early()
+        return super().tensor_init_context()
+
+    @contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
         self._follow_seed()
-        return super().module_init_context(empty_init)
+        if self._shard is None:
+            with super().module_init_context(empty_init):
+                yield
+        else:
+            with self._device_before_sharding(empty_init), self.precision.module_init_context():
+                yield
 
     def module_to_device(self, module: Module) -> None:
         self._device.to(module)
 
     def setup_module(self, module: Module) -> Any:
         self._follow_seed()
-        return self._replicate(module)
+        if self._shard is None:
+            return self._replicate(module)
+        with _successors.recording(module):
+            return sharding.shard(self._device, module, self._shard)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        _successors.repoint(optimizer)
         if all(parameter.device == self.root_device for parameter in optimizer.state):
-            _optimizer_to_device(optimizer, self.root_device)
+            modules.move_state(optimizer, self.root_device)
         return optimizer
 
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
@@ -78,34 +98,74 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         self._device.mark_step()
         return output
 
+    def clip_gradients_norm(
+        self,
+        module: Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> torch.Tensor:
+        if self._shard is None or float(norm_type) != 2:
+            norm = super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+            return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        self.precision.unscale_gradients(optimizer)
+        norm = sharding.clip(self._device, optimizer, max_norm)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                "The gradients' norm is non-finite, so they cannot be clipped. To go on, pass error_if_nonfinite=False."
+            )
+        return norm
+
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if collectives.is_subgroup(group):
             return super().all_reduce(tensor, group, reduce_op)
         return collectives.reduce(self._job, tensor, reduce_op)
 
     def get_module_state_dict(self, module: Module) -> dict[str, Any]:
-        return _unwrapped(module).state_dict()
+        return _unwrapped(module).state_dict() if self._shard is None else self._device.full_state_dict(module)
 
     def load_module_state_dict(self, module: Module, state_dict: dict[str, Any], strict: bool = True) -> None:
-        _unwrapped(module).load_state_dict(state_dict, strict=strict)
+        whole_state.load_module(_unwrapped(module), state_dict, strict)
 
     def save_checkpoint(
         self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: dict[str, Any] | None = None
     ) -> None:
+        if self._shard is not None:
+            # Not in get_optimizer_state, so that an optimizer's own state_dict stays a share that it can load again.
+            whole = self._device.full_state_dict
+            state = {key: whole(each) if isinstance(each, Optimizer) else each for key, each in state.items()}
         checkpoint = self._convert_stateful_objects_in_state(state, filter=filter or {})
         checkpoints.write(self._job, self.checkpoint_io, checkpoint, path, storage_options)
+
+    def load_checkpoint(self, path: Any, state: Any = None, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Later releases of Lightning pass more arguments."""
+        if self._shard is None or not state or isinstance(state, Module):
+            return super().load_checkpoint(path, state, *args, **kwargs)
+        if isinstance(state, Optimizer):
+            whole_state.load_optimizer(state, super().load_checkpoint(path, None, *args, **kwargs))
+            return {}
+        # Lightning replaces what is not stateful with the stored value.
+        optimizers = {key: each for key, each in state.items() if isinstance(each, Optimizer)}
+        loaded = {**state, **dict.fromkeys(optimizers)}
+        rest = super().load_checkpoint(path, loaded, *args, **kwargs)
+        for key, optimizer in optimizers.items():
+            if (stored := loaded.pop(key)) is not None:
+                whole_state.load_optimizer(optimizer, stored)
+        state.update(loaded)
+        return rest
 
     def _use_mixed_precision(self, precision: str) -> None:
         self.precision = FabricMixedPrecision(precision, self._device)
 
     def _configure_launcher(self) -> None:
         self._plan(self.precision)
-        self._backward_sync_control = _MicroBatches(self._device)
+        self._backward_sync_control = _MicroBatches(self._device)  # type: ignore[assignment]
         if self.world_size > 1:
             super()._configure_launcher()
 
 
-class _MicroBatches(_BackwardSyncControl):
+class _MicroBatches:
     def __init__(self, device: Device) -> None:
         self._device = device
 
@@ -121,5 +181,4 @@ def _unwrapped(module: Module) -> Module:
     return module.get_submodule("module") if is_replica(module) else module
 
 
-extend_connector(_Connector, DeviceStrategy)
-extend_fabric()
+extend_fabric(DeviceStrategy)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from lightning.pytorch.accelerators import Accelerator
+from .devices import parse_devices
+from .job import Job
+from .upstream import pl
 
-from accelerators.integrations._lightning.devices import parse_devices
-from accelerators.integrations._lightning.job import Job
 
-
-class DeviceAccelerator(Accelerator):
+class DeviceAccelerator(pl.accelerators.Accelerator):
     """Serves Fabric too. Lightning calls the static members on the class, so they know no device."""
 
     def __init__(self, job: Job) -> None:

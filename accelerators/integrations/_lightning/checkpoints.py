@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+import inspect
 from contextlib import nullcontext
 from typing import Any
 
-from lightning.fabric.plugins import CheckpointIO, TorchCheckpointIO
+import torch
+from lightning_utilities import apply_to_collection
 
 from accelerators import ArgumentError, CheckpointError, CollectiveError, Device, load_checkpoint, save_checkpoint
-from accelerators.integrations._lightning.job import Job
 from accelerators.plugin_utils import skipped_in_dry_run
 
+from .job import Job
+from .upstream import fabric
 
-class DeviceCheckpointIO(TorchCheckpointIO):
+# Earlier releases unpickle anything, and give the user no way to ask for that.
+_TAKES_WEIGHTS_ONLY = "weights_only" in inspect.signature(fabric.plugins.CheckpointIO.load_checkpoint).parameters
+_SMALL = 2**16
+
+
+class DeviceCheckpointIO(fabric.plugins.TorchCheckpointIO):
     """Lightning calls a checkpoint plugin on one rank only, and perhaps from another thread."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    _mmap = False
+
+    def __init__(self, device: Device, *, mmap: bool = False) -> None:
+        self._device, self._mmap = device, mmap
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if storage_options is not None:
@@ -25,12 +35,24 @@ class DeviceCheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         if map_location is not None:
-            return super().load_checkpoint(path, map_location, weights_only)
-        checkpoint: dict[str, Any] = load_checkpoint(path, weights_only=weights_only is not False)
+            return super().load_checkpoint(path, map_location, *[weights_only] * _TAKES_WEIGHTS_ONLY)
+        safely = _TAKES_WEIGHTS_ONLY if weights_only is None else weights_only
+        checkpoint: dict[str, Any] = load_checkpoint(path, weights_only=safely, mmap=self._mmap)
+        if self._mmap:
+            # A callback's best score or the like lives on, and would keep the whole file on the disk after its removal.
+            apply_to_collection(checkpoint, torch.Tensor, _detach_from_file, allow_frozen=True)
         return checkpoint
 
 
-def write(job: Job, plugin: CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any) -> None:
+def _detach_from_file(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() < _SMALL:
+        tensor.data = tensor.data.clone()
+    return tensor
+
+
+def write(
+    job: Job, plugin: fabric.plugins.CheckpointIO, checkpoint: dict[str, Any], path: Any, storage_options: Any
+) -> None:
     """Every rank calls this, rank 0 writes, and a failure is raised on all."""
     # Rank 0 cannot compute the values alone while they depend on a collective that the others have only recorded.
     job.device.mark_step()

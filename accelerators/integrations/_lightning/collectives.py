@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from accelerators import ArgumentError, CollectiveError, Group
-from accelerators.integrations._lightning.job import Job
+
+from .job import Job
 
 _Op = Literal["sum", "mean", "min", "max"]
 _OPS: dict[str, _Op] = {"sum": "sum", "mean": "mean", "avg": "mean", "min": "min", "max": "max"}

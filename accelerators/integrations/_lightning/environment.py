@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import signal
 
-from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-
-from accelerators.integrations._lightning.job import Job
+from .job import Job
+from .upstream import fabric
 
 
-class JobEnvironment(ClusterEnvironment):
+class JobEnvironment(fabric.plugins.ClusterEnvironment):
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -53,10 +51,10 @@ class JobEnvironment(ClusterEnvironment):
         self._job.prepare_to_spawn()
 
 
-class RequeueingEnvironment(JobEnvironment, SLURMEnvironment):
+class RequeueingEnvironment(JobEnvironment, fabric.plugins.environments.SLURMEnvironment):
     """The Trainer saves and requeues a Slurm job that runs out of time only if it finds this type."""
 
-    def __init__(self, job: Job, settings: SLURMEnvironment | None) -> None:
+    def __init__(self, job: Job, settings: fabric.plugins.environments.SLURMEnvironment | None) -> None:
         super().__init__(job)
         self.auto_requeue = settings.auto_requeue if settings else True
         self.requeue_signal = settings.requeue_signal if settings else signal.SIGUSR1

@@ -1,4 +1,4 @@
-"""The parts of Fabric that move data without asking the strategy."""
+"""The parts of Fabric that move data, or demand a launch, without asking the strategy."""
 
 from __future__ import annotations
 
@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from lightning.fabric import Fabric
-from lightning.fabric.wrappers import _FabricDataLoader
 
 from accelerators import Device
 from accelerators.integrations._batches import device_batches
-from accelerators.integrations._lightning.strategy import SharedStrategy
+
+from .connector import extend_connector
+from .strategy import SharedStrategy
+from .upstream import fabric
 
 
-class DeviceLoader(_FabricDataLoader):
+class DeviceLoader(fabric.wrappers._FabricDataLoader):
     """Ends a step after each batch, which is the only sign that Fabric gives of an evaluation step."""
 
-    def __init__(self, loader: _FabricDataLoader, device: Device) -> None:
+    def __init__(self, loader: fabric.wrappers._FabricDataLoader, device: Device) -> None:
         super().__init__(loader._dataloader)
         self._target = loader.device
         self._mover = device
@@ -31,32 +32,51 @@ class DeviceLoader(_FabricDataLoader):
         return device_batches(self._mover, super().__iter__(), move=self._target is not None, non_blocking=True)
 
 
-def extend_fabric() -> None:
-    """Send data through `Device.to`, which refuses what the device would truncate. Only for our strategy."""
-    fabric_class: Any = Fabric
-    original_setup, original_move = fabric_class._setup_dataloader, fabric_class.to_device
-
-    @functools.wraps(original_setup)
-    def setup_dataloader(self: Fabric, *args: Any, **kwargs: Any) -> Any:
-        loader = original_setup(self, *args, **kwargs)
-        return DeviceLoader(loader, self.strategy._device) if isinstance(self.strategy, SharedStrategy) else loader
-
-    @functools.wraps(original_move)
-    def to_device(self: Fabric, obj: Any) -> Any:
-        if isinstance(self.strategy, SharedStrategy) and not isinstance(obj, torch.nn.Module):
-            return self.strategy._device.to(obj, non_blocking=True)
-        return original_move(self, obj)
-
-    fabric_class._setup_dataloader, fabric_class.to_device = setup_dataloader, to_device
-    fabric_class.all_reduce = _moving_first(fabric_class.all_reduce)
-    fabric_class.all_gather = _moving_first(fabric_class.all_gather)
+def extend_fabric(strategy_class: type[SharedStrategy]) -> None:
+    """A Fabric with any other strategy behaves as before."""
+    extend_connector(fabric.connector._Connector, fabric.strategies.STRATEGY_REGISTRY, strategy_class)
+    _wrap("setup_dataloaders", _setup_dataloaders)
+    _wrap("to_device", _to_device)
+    _wrap("all_reduce", _moving_first)
+    _wrap("all_gather", _moving_first)
+    _wrap("_move_model_to_device", _move_unless_sharded)
+    _wrap("_validate_launched", _launch_one_rank)
 
 
-def _moving_first(collective: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(collective)
-    def checked(self: Fabric, data: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.strategy, SharedStrategy) and self._launched:
-            data = self.strategy._device.to(data)
-        return collective(self, data, *args, **kwargs)
+def _wrap(name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(fabric.Fabric, name)
 
-    return checked
+    @functools.wraps(original)
+    def method(self: fabric.Fabric, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self.strategy, SharedStrategy):
+            return replacement(self, original.__get__(self), *args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    setattr(fabric.Fabric, name, method)
+
+
+def _setup_dataloaders(self: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    made, device = original(*args, **kwargs), self.strategy._device
+    return [DeviceLoader(each, device) for each in made] if isinstance(made, list) else DeviceLoader(made, device)
+
+
+def _to_device(self: Any, original: Callable[..., Any], obj: Any) -> Any:
+    """`Device.to` refuses what the device would truncate."""
+    return original(obj) if isinstance(obj, torch.nn.Module) else self.strategy._device.to(obj, non_blocking=True)
+
+
+def _moving_first(self: Any, collective: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    self._validate_launched()
+    return collective(self.strategy._device.to(data), *args, **kwargs)
+
+
+def _move_unless_sharded(self: Any, original: Callable[..., Any], model: torch.nn.Module, **options: Any) -> Any:
+    """`setup` would put the whole model on the device before the strategy sees it."""
+    return original(model, **options) if self.strategy._shard is None else model
+
+
+def _launch_one_rank(self: Any, original: Callable[[], None]) -> None:
+    """Fabric needs no `launch()` for one device, but only under its own strategy for that."""
+    if not self._launched and self.world_size == 1:
+        self.launch()
+    original()

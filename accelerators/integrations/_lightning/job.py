@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from accelerators import Device, Group, LauncherError, Ranks, get_ranks
+
+from .upstream import fabric
 
 _SPAWNED = "lightning"
 
@@ -36,6 +37,10 @@ class Job:
     def rank(self) -> int:
         """The backend's rank once there is one, since collectives and samplers must agree on it."""
         return dist.get_rank() if self.ranks.world_size > 1 and _has_group() else self.ranks.rank
+
+    @property
+    def joined(self) -> bool:
+        return self._joined
 
     @property
     def processes(self) -> int:
@@ -144,7 +149,10 @@ def _mismatch(ranks: Ranks, processes: int, nodes: int) -> LauncherError:
 def _first_on_node(launched: Ranks, processes: int, nodes: int) -> Ranks:
     node, address, port = launched.rank, launched.master_addr, launched.master_port
     if nodes == 1:
-        address, port = "127.0.0.1", _variable("MASTER_PORT", int) or find_free_network_port()
+        address, port = (
+            "127.0.0.1",
+            _variable("MASTER_PORT", int) or fabric.plugins.environments.lightning.find_free_network_port(),
+        )
     elif launched.launcher == "none":
         node = _variable("NODE_RANK", int)
         address, port = _variable("MASTER_ADDR", str), _variable("MASTER_PORT", int)

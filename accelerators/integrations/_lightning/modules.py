@@ -11,6 +11,8 @@ from torch.nn import Module
 
 from accelerators import Group
 
+from .upstream import fabric
+
 
 def copy_from_first_rank(module: Module, group: Group) -> None:
     """What the data-parallel wrapper does for training, so that evaluation too sees one model."""
@@ -43,3 +45,11 @@ def announce_backward(replica: Module, module: Module, loss: torch.Tensor) -> No
         replica(loss)
     finally:
         module.forward = forward
+
+
+def move_state(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    """For an optimizer that has state before its first step. torch keeps `step` where it wants it."""
+    for state in optimizer.state.values():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if key != "step":
+                state[key] = fabric.utilities.move_data_to_device(value, device)

@@ -7,20 +7,20 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from lightning.fabric import plugins as fabric_plugins
-from lightning.pytorch import plugins as trainer_plugins
 
 from accelerators import Device, DTypeError
-from accelerators.integrations._lightning.job import Job
+
+from .job import Job
+from .upstream import fabric, pl
 
 MIXED = {"bf16-mixed": "bfloat16", "16-mixed": "float16"}
 _TRUE = {"bf16-true": "bfloat16", "16-true": "float16", "64-true": "float64"}
 
-_MIXED_PLUGINS = (trainer_plugins.MixedPrecision, fabric_plugins.MixedPrecision)
-_PLAIN_STEPS = [each.optimizer_step for each in (*_MIXED_PLUGINS, trainer_plugins.Precision, fabric_plugins.Precision)]
+_MIXED_PLUGINS = (pl.plugins.MixedPrecision, fabric.plugins.MixedPrecision)
+_PLAIN_STEPS = [each.optimizer_step for each in (*_MIXED_PLUGINS, pl.plugins.Precision, fabric.plugins.Precision)]
 
 
-class TrainerMixedPrecision(trainer_plugins.MixedPrecision):
+class TrainerMixedPrecision(pl.plugins.MixedPrecision):
     def __init__(self, precision: Any, device: Device) -> None:
         _require_autocast(device, precision)
         super().__init__(precision, device.device_type)
@@ -34,7 +34,7 @@ class TrainerMixedPrecision(trainer_plugins.MixedPrecision):
             yield
 
 
-class FabricMixedPrecision(fabric_plugins.MixedPrecision):
+class FabricMixedPrecision(fabric.plugins.MixedPrecision):
     def __init__(self, precision: Any, device: Device) -> None:
         _require_autocast(device, precision)
         super().__init__(precision, device.device_type)
@@ -44,7 +44,7 @@ class FabricMixedPrecision(fabric_plugins.MixedPrecision):
         return self._device.autocast(getattr(torch, MIXED[self.precision]))
 
 
-def check_precision(job: Job, plugin: fabric_plugins.Precision) -> None:
+def check_precision(job: Job, plugin: fabric.plugins.Precision) -> None:
     """Refuse a plugin under which the device would compute in another precision than the one named."""
     device, policy = job.device, job.device.dtypes
     if isinstance(plugin, _MIXED_PLUGINS):
@@ -64,7 +64,7 @@ def check_precision(job: Job, plugin: fabric_plugins.Precision) -> None:
             )
 
 
-def steps_plainly(plugin: fabric_plugins.Precision) -> bool:
+def steps_plainly(plugin: fabric.plugins.Precision) -> bool:
     """Whether the plugin's update is just `optimizer.step`, so that `Device.step` can stand in for it."""
     return type(plugin).optimizer_step in _PLAIN_STEPS and getattr(plugin, "scaler", None) is None
 

@@ -4,51 +4,70 @@ from __future__ import annotations
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from lightning.fabric.plugins import Precision
-from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
-from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
-from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from torch.nn.parallel import DistributedDataParallel
 
-from accelerators import ArgumentError, Device, get_device
-from accelerators.integrations._lightning import collectives
-from accelerators.integrations._lightning.devices import require_first_devices
-from accelerators.integrations._lightning.environment import JobEnvironment, RequeueingEnvironment
-from accelerators.integrations._lightning.job import Job
-from accelerators.integrations._lightning.precision import check_precision
+from accelerators import ArgumentError, Device, RendezvousError, get_device
+from accelerators.integrations._lightning import OurStrategy
+
+from . import collectives, sharding
+from .checkpoints import DeviceCheckpointIO
+from .devices import require_first_devices
+from .environment import JobEnvironment, RequeueingEnvironment
+from .job import Job
+from .options import require_sharding, shard_options
+from .precision import check_precision
+from .upstream import fabric, pl
 
 T = TypeVar("T")
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel).parameters.keys() - {"module"}
 
 
-class SharedStrategy:
+class SharedStrategy(OurStrategy):
     """Goes before either of Lightning's two `DDPStrategy` classes in the bases."""
 
-    cluster_environment: ClusterEnvironment | None
-    _num_nodes: int
-    _parallel_devices: Any
-    _process_group_backend: str | None
+    cluster_environment: fabric.plugins.ClusterEnvironment | None
+    launcher: Any
+    num_nodes: int
+    parallel_devices: Any
     _job: Job
+    _shard: dict[str, Any] | None = None
 
     def __init__(
         self,
         device: str | None = None,
         *,
+        shard: bool | dict[str, Any] = False,
         timeout: timedelta | float = 1800,
         join_timeout: timedelta | float = 600,
+        # Spelt out for LightningCLI, which reads this signature. None leaves the choice to the device.
+        broadcast_buffers: bool | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool | None = None,
+        gradient_as_bucket_view: bool | None = None,
+        init_sync: bool | None = None,
+        static_graph: bool | None = None,
         **ddp_options: Any,
     ) -> None:
+        named = {
+            "broadcast_buffers": broadcast_buffers,
+            "bucket_cap_mb": bucket_cap_mb,
+            "find_unused_parameters": find_unused_parameters,
+            "gradient_as_bucket_view": gradient_as_bucket_view,
+            "init_sync": init_sync,
+            "static_graph": static_graph,
+        }
+        ddp_options |= {name: value for name, value in named.items() if value is not None}
         if unknown := ddp_options.keys() - _DDP_OPTIONS:
             raise ArgumentError(
-                f"DeviceStrategy has no option {', '.join(sorted(unknown))}. It takes device, timeout, join_timeout "
-                "and the options of DistributedDataParallel."
+                f"DeviceStrategy has no option {', '.join(sorted(unknown))}. It takes device, shard, timeout, "
+                "join_timeout and the options of DistributedDataParallel."
             )
         if device is not None:
             get_device(device)  # A wrong name fails here. The automatic choice waits for the process that trains.
@@ -57,13 +76,23 @@ class SharedStrategy:
         self._timeouts = timeout, join_timeout
         self._ddp_options = ddp_options
         self._seed: int | None = None
+        self._shard = shard_options(shard)
+        if self._shard is not None and ddp_options:
+            warnings.warn(f"A sharded run has no DDP, so it ignores {', '.join(sorted(ddp_options))}.", stacklevel=2)
 
     @property
     def root_device(self) -> torch.device:
         return self._job.torch_device
 
     @property
+    def process_group_backend(self) -> str | None:
+        return self._device.distributed_backend if hasattr(self, "_job") else None
+
+    @property
     def distributed_sampler_kwargs(self) -> Any:
+        if (mesh := (self._shard or {}).get("mesh")) is not None:
+            ranks = mesh.mesh.flatten().tolist()  # Ranks that differ only along other axes need the same batches.
+            return {"num_replicas": len(ranks), "rank": ranks.index(self._job.rank)}
         return {"num_replicas": self._job.ranks.world_size, "rank": self._job.rank}
 
     def setup_environment(self) -> None:
@@ -93,43 +122,69 @@ class SharedStrategy:
 
     def _attach(self, plugins: Iterable[Any]) -> None:
         """Choose the device and read the launcher, as the first step of building a Trainer or a Fabric."""
-        if self._parallel_devices is not None:
+        if self.parallel_devices is not None:
             raise ArgumentError("This DeviceStrategy already holds another run's settings. Make a new one for each.")
         self._job = job = Job(get_device(self._device_name), *self._timeouts)
-        self._process_group_backend = job.device.distributed_backend
-        requeueing = next((plugin for plugin in plugins if isinstance(plugin, SLURMEnvironment)), None)
+        slurm = fabric.plugins.environments.SLURMEnvironment
+        requeueing = next((plugin for plugin in plugins if isinstance(plugin, slurm)), None)
         on_slurm = requeueing is not None or job.ranks.launcher == "slurm"
         self.cluster_environment = RequeueingEnvironment(job, requeueing) if on_slurm else JobEnvironment(job)
 
     def _use_mixed_precision(self, precision: str) -> None:
         raise NotImplementedError
 
-    def _plan(self, precision: Precision) -> None:
+    def _plan(self, precision: fabric.plugins.Precision) -> None:
         """Settle the ranks, as the last step of building a Trainer or a Fabric."""
-        job, indices = self._job, self._parallel_devices
+        job, indices = self._job, self.parallel_devices
         require_first_devices(job.device, indices)
-        job.plan(len(indices) or job.default_processes(), self._num_nodes)
+        job.plan(len(indices) or job.default_processes(), self.num_nodes)
         check_precision(job, precision)
+        if self._shard is not None and job.ranks.world_size > 1:
+            require_sharding(job.device)
         self._publish_ranks()
 
     def _publish_ranks(self) -> None:
-        self._parallel_devices, self._num_nodes = list(range(self._job.processes)), self._job.nodes
-        rank_zero_only.rank = self._job.rank  # type: ignore[attr-defined]
+        self.parallel_devices, self.num_nodes = list(range(self._job.processes)), self._job.nodes
+        pl.utilities.rank_zero_only.rank = self._job.rank  # type: ignore[attr-defined]
 
     def _announce(self) -> None:
         probe, size = self._device.probe(), self._job.ranks.world_size
         details = ", ".join(filter(None, [probe.model, probe.stack, "simulated" if probe.simulated else None]))
         ranks = f"{size} ranks over {self._device.distributed_backend}" if size > 1 else "1 rank"
-        rank_zero_info(f"Using {self._device.name}{f' ({details})' if details else ''}: {ranks}")
+        pl.utilities.rank_zero_info(f"Using {self._device.name}{f' ({details})' if details else ''}: {ranks}")
+
+    def _own_checkpoint_io(self) -> DeviceCheckpointIO:
+        # Every rank of a sharded run opens the whole file, of which a host may not have room for many copies.
+        return DeviceCheckpointIO(self._device, mmap=self._shard is not None)
+
+    def _start_early(self) -> None:
+        """Make the device ready for tensors before the run has started. Where that takes all ranks, join them."""
+        job = self._job
+        if job.spawns:  # The other ranks would inherit the variables that this one's runtime sets.
+            self.launcher.launch(job.join)
+        elif not job.joined:
+            try:
+                job.device.activate()
+            except RendezvousError:
+                job.join()
+        self._publish_ranks()
+        self._follow_seed()
+
+    def _device_before_sharding(self, empty_init: bool | None) -> torch.device:
+        """Where to build a module that may not fit on the device. `weights` makes its own values needless."""
+        has_weights = self._shard is not None and self._shard.get("weights") is not None
+        return torch.device("meta" if (has_weights if empty_init is None else empty_init) else "cpu")
 
     def _replicate(self, module: torch.nn.Module) -> torch.nn.Module:
-        return self._device.data_parallel(module, **self._ddp_options) if self._job.ranks.world_size > 1 else module
+        if self._job.ranks.world_size == 1:
+            return module
+        sharding.refuse_own_sharding(module)
+        return self._device.data_parallel(module, **self._ddp_options)
 
     def _follow_seed(self) -> None:
         """`seed_everything` does not reach every device's generator. The host's generators stay as they are."""
         seed = torch.initial_seed() % 2**32
         if "PL_GLOBAL_SEED" in os.environ and seed != self._seed:
-            host = _collect_rng_states(False)
-            self._device.manual_seed(seed)
-            _set_rng_states(host)
+            with pl.utilities.seed.isolate_rng(False):
+                self._device.manual_seed(seed)
             self._seed = seed

@@ -3,46 +3,74 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.trainer import setup
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torchmetrics import Metric
 
-from accelerators import Device
-from accelerators.integrations._lightning.strategy import SharedStrategy
+from accelerators import Device, UnsupportedError
+from accelerators.integrations._private import installed
+
+from .connector import extend_connector
+from .strategy import SharedStrategy
+from .upstream import DISTRIBUTION, pl
 
 
-def replace_device_report() -> None:
-    """Lightning's own report probes each device that it knows, and one probe asks a cloud's metadata server."""
-    original = setup._log_device_info
+def extend_trainer(strategy_class: type[SharedStrategy]) -> None:
+    """A Trainer with any other strategy behaves as before."""
+    connector_class = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
+    extend_connector(connector_class, pl.strategies.StrategyRegistry, strategy_class)
+    _count_one_rank_as_single(connector_class)
+    _replace_device_report()
+
+
+def _count_one_rank_as_single(connector_class: Any) -> None:
+    """Lightning takes any `DDPStrategy` for several ranks: it would reorder batches, and refuse to tune their size."""
+    original = connector_class.is_distributed.fget
 
     @functools.wraps(original)
-    def log_device_info(trainer: Trainer) -> None:
+    def is_distributed(connector: Any) -> Any:
+        strategy = connector.strategy
+        return strategy.world_size > 1 if isinstance(strategy, SharedStrategy) else original(connector)  # type: ignore[attr-defined]
+
+    connector_class.is_distributed = property(is_distributed)
+
+
+def _replace_device_report() -> None:
+    """Lightning's own report probes each device that it knows, and one probe asks a cloud's metadata server."""
+    original = pl.trainer.setup._log_device_info
+
+    @functools.wraps(original)
+    def log_device_info(trainer: pl.Trainer) -> None:
         if isinstance(trainer.strategy, SharedStrategy):
             trainer.strategy._announce()
         else:
             original(trainer)
 
-    setup._log_device_info = log_device_info
+    pl.trainer.setup._log_device_info = log_device_info
 
 
-def adapt_trainer(trainer: Trainer, device: Device) -> None:
+def adapt_trainer(trainer: pl.Trainer, device: Device, *, sharded: bool) -> None:
     for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.inference_mode = False  # Lazy tensors and some backends need the version counters that it drops.
-    # Lightning broadcasts an int64 on the device before each batch and waits for it, which stalls a lazy device.
-    termination = _Termination(trainer)
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = termination.stop_if_signalled  # type: ignore[method-assign]
-    trainer._signal_connector._sigterm_notifier_fn = termination.note  # type: ignore[method-assign,assignment]
-    if trainer.world_size == 1:
-        trainer._accelerator_connector.use_distributed_sampler = False  # It would reorder the user's batches.
+    if trainer.world_size > 1:
+        _Termination(trainer).install(defer_requeue=sharded)
     if device.dry_run:
         for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.save_last == "link":
+            if isinstance(callback, pl.callbacks.ModelCheckpoint) and callback.save_last == "link":
                 callback.save_last = True  # The link would replace a real one, and point to no file.
+
+
+def refuse_weight_averaging(trainer: Any) -> None:
+    """Lightning refuses these only for its own sharded strategies."""
+    averaging = (pl.callbacks.StochasticWeightAveraging, getattr(pl.callbacks, "WeightAveraging", ()))
+    for callback in trainer.callbacks:
+        if isinstance(callback, averaging):
+            raise UnsupportedError(
+                f"{type(callback).__name__} averages into a whole copy of the model, which a rank's shards do not fit. "
+                "Remove it and average the checkpoints afterwards, or train without shard."
+            )
 
 
 def route_metrics(module: torch.nn.Module, device: Device) -> list[Metric]:
@@ -63,11 +91,28 @@ def _gather_state(device: Device, state: torch.Tensor, group: Any = None) -> lis
 
 
 class _Termination:
-    """Stops all ranks before the same batch when any of them gets SIGTERM, by agreeing between hosts."""
+    """Stops all ranks before the same batch when any of them gets SIGTERM, by agreeing between hosts.
 
-    def __init__(self, trainer: Trainer) -> None:
+    Lightning broadcasts an int64 on the device before each batch and waits for it, which stalls a lazy device. Before
+    2.5.2, it lets the signalled rank leave alone.
+    """
+
+    _requeue_signal = 0
+
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._signalled = False
+
+    def install(self, *, defer_requeue: bool) -> None:
+        signals, loop = self._trainer._signal_connector, self._trainer.fit_loop.epoch_loop
+        signals._sigterm_notifier_fn = self.note
+        if defer_requeue:
+            # Lightning saves inside the handler. Shards cannot be gathered there, in the middle of a step.
+            signals._slurm_sigusr_handler_fn = self.note_requeue
+        if installed(DISTRIBUTION, since="2.5.2"):
+            loop._broadcast_sigterm_tensor = self.stop_if_signalled
+        else:
+            loop.advance = functools.partial(self._then, functools.partial(type(loop).advance, loop))
 
     def note(self, signal_number: int, frame: object) -> None:
         trainer = self._trainer
@@ -75,9 +120,22 @@ class _Termination:
             trainer.strategy.launcher.kill(signal_number)
         self._signalled = True
         # The Trainer acts on its own flag without telling the other ranks.
-        trainer._signal_connector.received_sigterm = not trainer.training or trainer.world_size == 1
+        trainer._signal_connector.received_sigterm = not trainer.training
+
+    def note_requeue(self, signal_number: int, frame: object) -> None:
+        self._requeue_signal = signal_number
 
     def stop_if_signalled(self) -> None:
-        if self._trainer.strategy.reduce_boolean_decision(self._signalled, all=False):
-            self._trainer._signal_connector.received_sigterm = True
-            raise SIGTERMException
+        signals, group = self._trainer._signal_connector, self._trainer.strategy._job.group
+        if not group.all_reduce(int(self._signalled or self._requeue_signal), "max"):
+            return
+        if number := group.all_reduce(int(self._requeue_signal), "max"):
+            self._requeue_signal = 0
+            type(signals)._slurm_sigusr_handler_fn(signals, number, None)
+        if group.all_reduce(int(self._signalled), "max"):
+            signals.received_sigterm = True
+            raise pl.utilities.exceptions.SIGTERMException
+
+    def _then(self, advance: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.stop_if_signalled()
+        advance(*args, **kwargs)

@@ -1,0 +1,61 @@
+"""Every member of Lightning that the adapters replace, and every private one that they use. Checked at import."""
+
+from __future__ import annotations
+
+from accelerators.integrations._private import Private
+
+from .upstream import fabric, pl
+
+_CONNECTOR = f"{pl.__name__}.trainer.connectors.accelerator_connector:_AcceleratorConnector"
+_SIGNALS = f"{pl.__name__}.trainer.connectors.signal_connector:_SignalConnector"
+_EPOCH_LOOP = f"{pl.__name__}.loops.training_epoch_loop:_TrainingEpochLoop"
+
+TRAINER = (
+    # connector.py
+    Private(f"{_CONNECTOR}.__init__", uses=("_check_config_and_set_final_flags",)),
+    Private(f"{_CONNECTOR}._check_config_and_set_final_flags"),
+    Private(f"{_CONNECTOR}._choose_gpu_accelerator_backend"),
+    Private(f"{fabric.__name__}.connector:_convert_precision_to_unified_args"),
+    # trainer_strategy.py
+    Private(f"{_CONNECTOR}._lazy_init_strategy", uses=("_configure_launcher", "_layer_sync")),
+    Private(f"{pl.__name__}.strategies:DDPStrategy._configure_launcher"),
+    Private(f"{pl.__name__}.strategies:Strategy.checkpoint_io", uses=("_checkpoint_io",)),
+    Private(f"{pl.__name__}.plugins:Precision._wrap_closure"),
+    Private(f"{pl.__name__}.plugins:Precision.clip_gradients", uses=("clip_grad_by_norm",)),
+    Private(f"{pl.__name__}:LightningModule.trainer", uses=("_trainer",)),
+    # trainer.py
+    Private(f"{pl.__name__}:Trainer.__init__", uses=("_log_device_info", "_signal_connector")),
+    Private(f"{pl.__name__}.trainer.setup:_log_device_info"),
+    Private(f"{_CONNECTOR}.is_distributed"),
+    Private(f"{pl.__name__}.loops.utilities:_no_grad_context", uses=("inference_mode",)),
+    Private(
+        f"{_SIGNALS}.register_signal_handlers",
+        uses=("_sigterm_notifier_fn", "_slurm_sigusr_handler_fn", "received_sigterm"),
+    ),
+    Private(f"{_EPOCH_LOOP}.advance", uses=("_broadcast_sigterm_tensor",), since="2.5.2"),
+    Private(f"{_EPOCH_LOOP}.run", uses=("advance",), before="2.5.2"),
+)
+
+FABRIC = (
+    # connector.py
+    Private(f"{fabric.__name__}.connector:_Connector.__init__", uses=("_check_config_and_set_final_flags",)),
+    Private(f"{fabric.__name__}.connector:_Connector._check_config_and_set_final_flags"),
+    Private(f"{fabric.__name__}.connector:_Connector._choose_gpu_accelerator_backend"),
+    Private(f"{fabric.__name__}.connector:_convert_precision_to_unified_args"),
+    # ../fabric.py
+    Private(f"{fabric.__name__}.connector:_Connector._lazy_init_strategy", uses=("_configure_launcher",)),
+    Private(f"{fabric.__name__}.strategies:DDPStrategy._configure_launcher"),
+    Private(f"{fabric.__name__}.strategies:Strategy.checkpoint_io", uses=("_checkpoint_io",)),
+    Private(f"{fabric.__name__}.strategies:Strategy._convert_stateful_objects_in_state"),
+    Private(f"{fabric.__name__}:Fabric.no_backward_sync", uses=("_backward_sync_control", "no_backward_sync")),
+    # fabric.py
+    Private(f"{fabric.__name__}.wrappers:_FabricDataLoader.__init__", uses=("_dataloader",)),
+    Private(f"{fabric.__name__}:Fabric._validate_launched", uses=("_launched",)),
+    Private(f"{fabric.__name__}:Fabric._move_model_to_device"),
+    Private(f"{fabric.__name__}:Fabric.setup", uses=("_move_model_to_device",)),
+    Private(f"{fabric.__name__}:Fabric.setup_module", uses=("_move_model_to_device",)),
+    Private(f"{fabric.__name__}:Fabric.setup_dataloaders"),
+    Private(f"{fabric.__name__}:Fabric.to_device"),
+    Private(f"{fabric.__name__}:Fabric.all_reduce"),
+    Private(f"{fabric.__name__}:Fabric.all_gather"),
+)
