@@ -71,7 +71,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
             with super().module_init_context(empty_init):
                 yield
         else:
-            with self._device_before_sharding(empty_init), self.precision.module_init_context():
+            with self._init_for_sharding(empty_init), self.precision.module_init_context():
                 yield
 
     def module_to_device(self, module: Module) -> None:

@@ -27,11 +27,11 @@ KINDS = {
 }
 
 
-def build(kind, strategy=None, options=None, special=None):
+def build(kind, strategy=None, options=None, special=None, name=None):
     framework, strategy_class, plugins = KINDS[kind]
     if special == "other adapter":
         strategy_class = KINDS["fabric" if kind == "trainer" else "trainer"][1]
-    options = (options or {}) | {"strategy": strategy_class(**strategy or {})}
+    options = (options or {}) | {"strategy": name or strategy_class(**strategy or {})}
     if special == "reused":
         framework(**options)
     options |= {

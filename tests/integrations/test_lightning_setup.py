@@ -49,6 +49,10 @@ ACCEPTED = {
     "srun, own signal": ({"env": SRUN | {"SLURM_NTASKS_PER_NODE": "2"}, "special": "requeueing"}, [1, 2, 1, 0], False),
     "same accelerator": ({"options": {"accelerator": "HPU"}}, [0, 1, 0, 0], False),
     "named": ({"strategy": {"device": " CPU "}, "options": {"accelerator": "cpu"}}, [0, 1, 0, 0], False),
+    "by name": ({"name": " Accelerators ", "options": {"devices": 4}}, [0, 4, 0, 0], True),
+    "by name, one device": ({"name": "accelerators"}, [0, 1, 0, 0], False),
+    "by name, on a Mac": ({"name": "accelerators", "special": "mac"}, [0, 1, 0, 0], False),
+    "sharded, one device": ({"name": "accelerators_sharded"}, [0, 1, 0, 0], False),
     "on a Mac": ({"special": "mac"}, [0, 1, 0, 0], False),
 }
 
@@ -79,6 +83,19 @@ REFUSED = {
     "unknown device": ({"strategy": {"device": "hpuu"}}, "UnknownDeviceError", "hpu"),
     "unavailable device": ({"strategy": {"device": "neuron"}}, "DeviceUnavailableError", "neuron"),
     "unknown option": ({"strategy": {"start_method": "spawn"}}, "ArgumentError", "start_method"),
+    "by name, other accelerator": (
+        {"name": "accelerators", "options": {"accelerator": "cpu"}},
+        "ArgumentError",
+        "which runs on hpu",
+    ),
+    "sharded in lazy mode": (
+        {"name": "accelerators_sharded", "options": {"devices": 2}},
+        "UnsupportedError",
+        "PT_HPU_LAZY_MODE=0",
+    ),
+    "unknown shard option": ({"strategy": {"shard": {"block": "A"}}}, "ArgumentError", "a dict of blocks, replicas"),
+    "shard as text": ({"strategy": {"shard": "no"}}, "ArgumentError", "must be True, False or a dict"),
+    "unknown shard dtype": ({"strategy": {"shard": {"dtype": "bf16"}}}, "ArgumentError", "such as 'bfloat16'"),
     "reused": ({"special": "reused"}, "ArgumentError", "Make a new one"),
     "other adapter": ({"special": "other adapter"}, "ArgumentError", "Import it from accelerators.integrations."),
 }

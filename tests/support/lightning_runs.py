@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from support.processes import REPOSITORY, free_port, rank_env, wait_all
+from support.ranks import EAGER_PRESETS, jobs
 from support.scripts import start_script
 
 OFFLINE = REPOSITORY / "tests" / "support" / "offline"
@@ -43,11 +44,22 @@ NARROW_INT64 = {"gaudi2-lazy", "trn2-native", "trn1-xla"}
 _outcomes = {}
 
 
+def lightning_jobs(*presets, full=(), **options):
+    """`jobs` that import Lightning once, and run with its oldest release too."""
+    too_new = set(presets) & set(EAGER_PRESETS)  # For the torch beside which CI installs that release.
+    return [
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id not in too_new)])
+        for each in jobs(*presets, full=full, preload="lightning", **options)
+    ]
+
+
 def on_runs(*names):
     """Parametrises a test's `run`. One worker gets all the tests of a run."""
     cases = []
     for name in names:
         marks = [pytest.mark.xla] * (RUNS[name].device_type == "xla") + [pytest.mark.full] * (not RUNS[name].in_ci)
+        if name == "cpu-two-nodes" or not RUNS[name].in_ci:
+            marks.append(pytest.mark.floor)
         cases.append(pytest.param(name, marks=[*marks, pytest.mark.xdist_group(f"lightning-{name}")]))
     return pytest.mark.parametrize("run", cases)
 

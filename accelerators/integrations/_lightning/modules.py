@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import cast
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from accelerators import Group
 
@@ -35,6 +38,23 @@ def keeping_ties(module: Module) -> Iterator[None]:
         if name != first:
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, module.get_parameter(first))
+
+
+@contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """All else stays on the CPU, since no file holds a rotary table or the state of a metric."""
+    replacements = WeakIdKeyDictionary()  # So that a parameter which is registered twice stays tied.
+
+    def replace(module: Module, name: str, parameter: Parameter) -> Parameter | None:
+        if type(parameter) is not Parameter or parameter.is_meta:
+            return None
+        if parameter not in replacements:
+            replacements[parameter] = Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            vars(replacements[parameter]).update(vars(parameter))
+        return cast(Parameter, replacements[parameter])
+
+    with torch.device("cpu"), register_module_parameter_registration_hook(replace):
+        yield
 
 
 def announce_backward(replica: Module, module: Module, loss: torch.Tensor) -> None:

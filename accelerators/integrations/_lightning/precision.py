@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accelerators import Device, DTypeError
+from accelerators import Device, DTypeError, is_sharded
 
 from .job import Job
 from .upstream import fabric, pl
@@ -23,7 +23,7 @@ _PLAIN_STEPS = [each.optimizer_step for each in (*_MIXED_PLUGINS, pl.plugins.Pre
 class TrainerMixedPrecision(pl.plugins.MixedPrecision):
     def __init__(self, precision: Any, device: Device) -> None:
         _require_autocast(device, precision)
-        super().__init__(precision, device.device_type)
+        super().__init__(precision, device.device_type, _scaler(precision, device))
         self._device = device
 
     @contextmanager
@@ -37,11 +37,27 @@ class TrainerMixedPrecision(pl.plugins.MixedPrecision):
 class FabricMixedPrecision(fabric.plugins.MixedPrecision):
     def __init__(self, precision: Any, device: Device) -> None:
         _require_autocast(device, precision)
-        super().__init__(precision, device.device_type)
+        super().__init__(precision, device.device_type, _scaler(precision, device))
         self._device = device
 
     def forward_context(self) -> AbstractContextManager[None]:
         return self._device.autocast(getattr(torch, MIXED[self.precision]))
+
+
+class _GradScaler(torch.amp.GradScaler):
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """torch tells all ranks of an overflow in a shard, but fails if the first gradient is a whole scalar."""
+        groups = optimizer.param_groups
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        optimizer.param_groups = [{"params": sorted(parameters, key=is_sharded, reverse=True)}]
+        try:
+            super().unscale_(optimizer)
+        finally:
+            optimizer.param_groups = groups
+
+
+def _scaler(precision: str, device: Device) -> torch.amp.GradScaler | None:
+    return _GradScaler(device.device_type) if precision == "16-mixed" else None
 
 
 def check_precision(job: Job, plugin: fabric.plugins.Precision) -> None:

@@ -6,6 +6,7 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from accelerators import ArgumentError, Device, RendezvousError, get_device
 from accelerators.integrations._lightning import OurStrategy
 
-from . import collectives, sharding
+from . import collectives, modules, sharding
 from .checkpoints import DeviceCheckpointIO
 from .devices import require_first_devices
 from .environment import JobEnvironment, RequeueingEnvironment
@@ -170,10 +171,11 @@ class SharedStrategy(OurStrategy):
         self._publish_ranks()
         self._follow_seed()
 
-    def _device_before_sharding(self, empty_init: bool | None) -> torch.device:
-        """Where to build a module that may not fit on the device. `weights` makes its own values needless."""
+    def _init_for_sharding(self, empty_init: bool | None) -> AbstractContextManager[Any]:
+        """For a module that may not fit on the device. `weights` makes its own values needless."""
         has_weights = self._shard is not None and self._shard.get("weights") is not None
-        return torch.device("meta" if (has_weights if empty_init is None else empty_init) else "cpu")
+        empty = has_weights if empty_init is None else empty_init
+        return modules.parameters_on_meta() if empty else torch.device("cpu")
 
     def _replicate(self, module: torch.nn.Module) -> torch.nn.Module:
         if self._job.ranks.world_size == 1:

@@ -40,7 +40,7 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
             with super().tensor_init_context(empty_init):
                 yield
         else:
-            with self._device_before_sharding(empty_init), self.precision_plugin.tensor_init_context():
+            with self._init_for_sharding(empty_init), self.precision_plugin.tensor_init_context():
                 yield
 
     def setup_environment(self) -> None:
