@@ -11,7 +11,7 @@ from accelerators.integrations._private import require
 
 with needs_extra("lightning"):
     from lightning.fabric.plugins import CheckpointIO
-    from lightning.fabric.strategies import DDPStrategy
+    from lightning.fabric.strategies.ddp import DDPStrategy
 
     from accelerators.integrations._lightning import members
 
@@ -65,7 +65,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         return super().tensor_init_context()
 
     @contextmanager
-    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         self._follow_seed()
         if self._shard is None:
             with super().module_init_context(empty_init):

@@ -24,7 +24,8 @@ CORE = [
 ]
 SIMULATOR = ["accelerators.simulation.eager", "accelerators.simulation.xla"]
 ADAPTERS = [
-    f"accelerators.integrations.{name}" for name in ("lightning", "fabric", "ray", "accelerate", "transformers")
+    f"accelerators.integrations.{name}"
+    for name in ("lightning", "pytorch_lightning", "fabric", "ray", "accelerate", "transformers")
 ]
 # Users never construct these, or the arguments are a framework's.
 NOT_OURS_TO_CALL = {"Device", "Precompiles", "Group", "Loader", "ParallelModule", "DeviceArguments", "DeviceTrainer"}

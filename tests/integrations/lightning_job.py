@@ -138,6 +138,12 @@ def recording_marks(events):
         yield
 
 
+def init_module():
+    """First in its job, so that the other ranks may have yet to start."""
+    with make_trainer().init_module():
+        return torch.nn.Linear(2, 2).weight.device.type
+
+
 def fit():
     """One epoch, and then a second in a new Trainer and a new model."""
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": MAX_NORM, "enable_checkpointing": True}

@@ -37,6 +37,11 @@ def test_parameters_and_batches_are_on_the_device(run, reports):
         assert report["tied"] and report["tied_afterwards"]
 
 
+@runs_with("init_module")
+def test_init_module_builds_on_the_device(run, reports):
+    assert reports("init_module") == [RUNS[run].device_type] * RUNS[run].world_size
+
+
 @on_runs("example")
 def test_a_strangers_plugin_makes_the_steps(reports):
     for report in reports("fit"):

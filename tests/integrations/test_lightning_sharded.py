@@ -1,5 +1,8 @@
 """A stock Llama, sharded under the Trainer and under Fabric, against one plain CPU process."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -46,7 +49,10 @@ def run_fabric(folder, shard):
 
     fabric = runs.make_fabric(strategy="accelerators_sharded" if shard else "accelerators")
     net = llama(fabric.global_rank)
+    whole = weakref.ref(net.lm_head.weight)
     model, optimizer = fabric.setup(net, runs.optimizer_for(net))
+    gc.collect()
+    assert not shard or whole() is None, "The host must not keep the whole model."
     norms = runs.fabric_steps(fabric, model, optimizer, range(STEPS - 1))
     fabric.save(folder / "fabric.ckpt", {"model": model, "optimizer": optimizer, "step": STEPS - 1})
     norms += runs.fabric_steps(fabric, model, optimizer, [STEPS - 1])

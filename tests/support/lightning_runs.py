@@ -13,7 +13,16 @@ OFFLINE = REPOSITORY / "tests" / "support" / "offline"
 _JOB = REPOSITORY / "tests" / "integrations" / "lightning_job.py"
 
 _TRAINING = ("fit", "fabric_fit")
-_EVERYTHING = (*_TRAINING, "evaluate", "manual", "precisions", "fabric_precisions", "fabric_collectives", "sigterm")
+_EVERYTHING = (
+    "init_module",
+    *_TRAINING,
+    "evaluate",
+    "manual",
+    "precisions",
+    "fabric_precisions",
+    "fabric_collectives",
+    "sigterm",
+)
 
 
 @dataclass(frozen=True)

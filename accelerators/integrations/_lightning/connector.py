@@ -49,7 +49,9 @@ def _own_flags(
     plugins = list(plugins) if isinstance(plugins, Iterable) else [] if plugins is None else [plugins]
     strategy._attach(plugins)
     _require_agreement(connector, strategy._device, accelerator)
-    plugins = [plugin for plugin in plugins if not isinstance(plugin, fabric.plugins.environments.SLURMEnvironment)]
+    plugins = [
+        plugin for plugin in plugins if not isinstance(plugin, fabric.plugins.environments.slurm.SLURMEnvironment)
+    ]
     for plugin in plugins:
         if isinstance(plugin, fabric.plugins.ClusterEnvironment):
             raise ArgumentError(f"DeviceStrategy reads the ranks itself. Remove {type(plugin).__name__} from plugins.")

@@ -51,10 +51,10 @@ class JobEnvironment(fabric.plugins.ClusterEnvironment):
         self._job.prepare_to_spawn()
 
 
-class RequeueingEnvironment(JobEnvironment, fabric.plugins.environments.SLURMEnvironment):
+class RequeueingEnvironment(JobEnvironment, fabric.plugins.environments.slurm.SLURMEnvironment):
     """The Trainer saves and requeues a Slurm job that runs out of time only if it finds this type."""
 
-    def __init__(self, job: Job, settings: fabric.plugins.environments.SLURMEnvironment | None) -> None:
+    def __init__(self, job: Job, settings: fabric.plugins.environments.slurm.SLURMEnvironment | None) -> None:
         super().__init__(job)
         self.auto_requeue = settings.auto_requeue if settings else True
         self.requeue_signal = settings.requeue_signal if settings else signal.SIGUSR1

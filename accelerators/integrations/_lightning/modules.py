@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import cast
+from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
@@ -45,13 +45,13 @@ def parameters_on_meta() -> Iterator[None]:
     """All else stays on the CPU, since no file holds a rotary table or the state of a metric."""
     replacements = WeakIdKeyDictionary()  # So that a parameter which is registered twice stays tied.
 
-    def replace(module: Module, name: str, parameter: Parameter) -> Parameter | None:
+    def replace(module: Module, name: str, parameter: Parameter) -> Any:
         if type(parameter) is not Parameter or parameter.is_meta:
             return None
         if parameter not in replacements:
             replacements[parameter] = Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             vars(replacements[parameter]).update(vars(parameter))
-        return cast(Parameter, replacements[parameter])
+        return replacements[parameter]
 
     with torch.device("cpu"), register_module_parameter_registration_hook(replace):
         yield

@@ -126,7 +126,7 @@ class SharedStrategy(OurStrategy):
         if self.parallel_devices is not None:
             raise ArgumentError("This DeviceStrategy already holds another run's settings. Make a new one for each.")
         self._job = job = Job(get_device(self._device_name), *self._timeouts)
-        slurm = fabric.plugins.environments.SLURMEnvironment
+        slurm = fabric.plugins.environments.slurm.SLURMEnvironment
         requeueing = next((plugin for plugin in plugins if isinstance(plugin, slurm)), None)
         on_slurm = requeueing is not None or job.ranks.launcher == "slurm"
         self.cluster_environment = RequeueingEnvironment(job, requeueing) if on_slurm else JobEnvironment(job)

@@ -19,7 +19,8 @@ from .upstream import DISTRIBUTION, pl
 
 def extend_trainer(strategy_class: type[SharedStrategy]) -> None:
     """A Trainer with any other strategy behaves as before."""
-    connector_class = pl.trainer.connectors.accelerator_connector._AcceleratorConnector
+    connectors = pl.trainer.connectors  # type: ignore[attr-defined]
+    connector_class = connectors.accelerator_connector._AcceleratorConnector
     extend_connector(connector_class, pl.strategies.StrategyRegistry, strategy_class)
     _count_one_rank_as_single(connector_class)
     _replace_device_report()
@@ -31,8 +32,8 @@ def _count_one_rank_as_single(connector_class: Any) -> None:
 
     @functools.wraps(original)
     def is_distributed(connector: Any) -> Any:
-        strategy = connector.strategy
-        return strategy.world_size > 1 if isinstance(strategy, SharedStrategy) else original(connector)  # type: ignore[attr-defined]
+        is_ours = isinstance(connector.strategy, SharedStrategy)
+        return connector.strategy.world_size > 1 if is_ours else original(connector)
 
     connector_class.is_distributed = property(is_distributed)
 
