@@ -1,12 +1,18 @@
 """Hugging Face transformers on any registered device: drop-in subclasses of `TrainingArguments` and `Trainer`."""
 
 from accelerators.integrations._extras import needs_extra
+from accelerators.integrations._private import require
+from accelerators.integrations._transformers.private import MEMBERS
 
 with needs_extra("transformers"):
-    from accelerators.integrations._huggingface.arguments import DeviceArguments
-    from accelerators.integrations._huggingface.trainer import DeviceTrainer
+    import transformers
 
-__all__ = ["DeviceArguments", "DeviceTrainer"]
+    require(transformers.__name__, MEMBERS)
 
-# Saved arguments are pickles, which must go on finding their class.
-DeviceArguments.__module__ = __name__
+    from accelerators.integrations._transformers.arguments import DeviceArguments
+    from accelerators.integrations._transformers.trainer import DeviceTrainer, _new_arguments, on_device
+
+__all__ = ["DeviceArguments", "DeviceTrainer", "on_device"]
+
+# Saved arguments are pickles, which must go on finding these.
+DeviceArguments.__module__ = _new_arguments.__module__ = on_device.__module__ = __name__

@@ -1,74 +1,168 @@
+"""`DeviceTrainer` on two ranks with a whole model each, against the stock trainer in one CPU process."""
+
+import copy
+import dataclasses
+import json
+
 import pytest
 import torch
-from torch.testing import assert_close
 
-from support.huggingface import MACHINES, run_job
-from support.tiny_models import ROWS
+from accelerators import CollectiveError, RendezvousError
+from support.sharding import llama
+from support.tiny_models import TOKENS, Bigram, labelled, tiny_gpt2, weights_of
+from support.trainers import (
+    MARKS,
+    assert_like_reference,
+    assert_same_weights,
+    build,
+    history,
+    reference,
+    rows,
+    saved_weights,
+    trainer_jobs,
+)
 
-pytestmark = pytest.mark.frameworks
+pytestmark = MARKS
 
 
-@pytest.fixture(scope="module", params=MACHINES)
+@pytest.fixture(
+    scope="module",
+    params=trainer_jobs("cpu", "gaudi3-eager", "trn1-xla", full=("gaudi2-lazy", "trn2-native", "tpu-v4-xla")),
+)
 def job(request):
-    return run_job(request.param)
+    return request.param
 
 
-def reports(job, scenario):
-    return [rank[f"trainer_{scenario}"] for rank in job.ranks]
+def train(device, group, monkeypatch, folder):
+    from transformers import AutoModelForCausalLM, TrainerCallback
+
+    class Recorder(TrainerCallback):
+        def on_substep_end(self, *args, **kwargs):
+            events.append("substep")
+
+        def on_optimizer_step(self, *args, **kwargs):
+            events.append("updated")
+
+    with group.main_first():
+        if group.is_main:
+            llama().save_pretrained(folder / "start")
+    # Loading also turns Hub kernels on, which train() then chooses again for the model's device.
+    model, events, mark_step = AutoModelForCausalLM.from_pretrained(folder / "start"), [], device.mark_step
+    upkeep = {"eval_strategy": "steps", "eval_steps": 5, "save_strategy": "steps", "save_steps": 5}
+    trainer = build(folder, model, world_size=2, load_best_model_at_end=True, **upkeep)
+    trainer.add_callback(Recorder())
+    trainer.evaluate()  # Afterwards Accelerate takes the model for prepared, and would not share its gradients.
+    monkeypatch.setattr(device, "mark_step", lambda: events.append("mark") or mark_step())
+    trainer.train()
+    predicted = trainer.predict(rows(7))
+    if group.is_main:
+        trainer.save_model()
+    assert (trainer.args.process_index, trainer.args.world_size) == (group.rank, 2)
+    assert {trainer.args.device.type, *(each.device.type for each in model.parameters())} == {device.device_type}
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    group.barrier()
+    return {
+        "events": " ".join(events),
+        "weights": {name: value.cpu() for name, value in model.state_dict().items()},
+        "history": history(trainer),
+        "logits": torch.tensor(predicted.predictions),
+        "labels": torch.tensor(predicted.label_ids),
+        "saved": saved_weights(folder),
+    }
 
 
-def test_each_rank_trains_on_the_device_with_its_own_rows(job):
-    first, second = reports(job, "training")
-    assert [first["state"], second["state"]] == [(0, 2, job.device_type), (1, 2, job.device_type)]
-    assert first["devices"] == second["devices"] == {job.device_type}
-    assert sorted(first["rows"] + second["rows"]) == list(range(ROWS))
+@pytest.fixture(scope="module")
+def trained(job, tmp_path_factory):
+    return job.run(train, folder=tmp_path_factory.mktemp("trained"))
 
 
-def test_accumulated_and_clipped_training_matches_one_process(job):
-    for report in reports(job, "training"):
-        reference = report["reference"]
-        assert [norm > 0.5 for _, norm in reference["logs"]] == [True, True]
-        assert_close(report["weights"], reference["weights"])
-        assert_close(report["logs"], reference["logs"], rtol=1e-5, atol=0)
+def test_accumulated_and_clipped_training_and_evaluation_match_one_process(trained, tmp_path_factory):
+    for report in trained:
+        assert_like_reference(report, reference(tmp_path_factory))
 
 
-def test_micro_batches_and_updates_end_in_a_mark(job):
-    events = " ".join(reports(job, "training")[0]["events"])
-    assert events.count("mark substep") == events.count("mark updated") == 2
+def test_micro_batches_and_updates_end_in_a_mark(trained):
+    assert trained[0]["events"].count("mark substep") == trained[0]["events"].count("mark updated") == 5
 
 
-def test_evaluation_gathers_each_row_once(job):
-    for report in reports(job, "training"):
-        assert_close(report["logits"], report["reference"]["logits"], rtol=1e-4, atol=1e-5)
-        assert_close(report["labels"], report["reference"]["labels"])
+def test_the_saved_model_loads_as_a_pretrained_one(trained):
+    torch.testing.assert_close(trained[1]["saved"], trained[1]["weights"], rtol=0, atol=0)
 
 
-def test_the_saved_model_loads_as_a_pretrained_one(job):
-    for report in reports(job, "training"):
-        assert_close(report["loaded"], report["weights"], rtol=0, atol=0)
+def resume_with_dropout(device, folder):
+    def run(name, checkpoint=None):
+        model = tiny_gpt2(dropout=0.3)
+        model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda _, __, out: passes.append(out.dtype))
+        steps = {"max_steps": 4, "gradient_accumulation_steps": 1, "save_strategy": "steps", "save_steps": 1}
+        data = {"train_dataset": [labelled(row) for row in range(8)]}
+        options = {"bf16": True, "gradient_checkpointing": True, "trainer_options": data}
+        build(folder / name, model, world_size=2, **steps, **options).train(checkpoint and folder / checkpoint)
+        return weights_of(model)
+
+    passes = []
+    whole = run("whole")
+    assert passes == [torch.bfloat16] * 8, "Each step computes and recomputes in bfloat16."
+    torch.testing.assert_close(run("between", "whole/checkpoint-2"), whole)
+    torch.testing.assert_close(run("within", "whole/checkpoint-3"), whole)
+    assert build(folder, world_size=2).accelerator.mixed_precision == "no"
 
 
-def test_each_step_computes_and_recomputes_in_bfloat16(job):
-    assert reports(job, "resume")[0]["passes"] == [torch.bfloat16] * 6
+def test_a_resumed_run_repeats_the_unbroken_one(job, tmp_path):
+    job.run(resume_with_dropout, folder=tmp_path)
 
 
-@pytest.mark.parametrize("point", ["within_epoch", "between_epochs"])
-def test_a_resumed_run_repeats_the_uninterrupted_one(job, point):
-    for report in reports(job, "resume"):
-        assert_close(report[point], report["whole"])
+def resume(group, folder, checkpoint):
+    trainer = build(folder, world_size=2)
+    trainer.train(str(checkpoint))
+    return {name: value.cpu() for name, value in trainer.model.state_dict().items()}
 
 
-def test_a_silent_failure_becomes_an_error_on_every_rank(job):
-    for report in reports(job, "mistakes"):
-        assert "each rank would train a model of its own" in report["bypassed"]
-        assert "the ranks would not split the data" in report["world_size"]
+def test_the_stock_trainers_checkpoint_resumes_on_two_ranks(job, tmp_path, tmp_path_factory):
+    expected = reference(tmp_path_factory)
+    for weights in job.run(resume, folder=tmp_path, checkpoint=expected["folder"] / "checkpoint-4"):
+        assert_same_weights(weights, expected["weights"])
 
 
-def test_arguments_can_be_copied_and_written_out(job):
-    for report in reports(job, "arguments"):
-        assert report["copies"]
-        assert report["json"]
+def make_mistakes(group, monkeypatch, folder):
+    import accelerate
+
+    from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
+
+    class Bypassing(DeviceTrainer):
+        def compute_loss(self, model, inputs, **options):
+            return self.model(inputs["tokens"])
+
+    data = [{"tokens": row} for row in TOKENS]
+    args = DeviceArguments(str(folder), max_steps=1, optim="sgd", disable_tqdm=True, report_to="none")
+    with pytest.raises(CollectiveError, match="each rank would train a model of its own"):
+        Bypassing(Bigram(), args, train_dataset=data).train()
+    trainer = DeviceTrainer(Bigram(), args, train_dataset=data)
+    monkeypatch.setattr(accelerate.PartialState(), "num_processes", 1)
+    with pytest.raises(RendezvousError, match="the ranks would not split the data"):
+        trainer.train()
 
 
-def test_the_main_process_goes_first(job):
-    assert [report["came_first"] for report in reports(job, "arguments")] == [True, False]
+def test_a_silent_failure_becomes_an_error_on_every_rank(job, tmp_path):
+    job.run(make_mistakes, folder=tmp_path)
+
+
+def use_arguments(device, group, folder):
+    from transformers import TrainingArguments
+
+    from accelerators.integrations.transformers import DeviceArguments
+
+    args = DeviceArguments(str(folder), device=device.name.upper())
+    copies = [copy.deepcopy(args), dataclasses.replace(args, seed=1)]
+    assert [each.device for each in copies] == [device.torch_device] * 2
+    assert json.loads(copies[1].to_json_string())["device"] == device.name
+    # As TRL's own trainers copy arguments that are not of their class.
+    values = DeviceArguments(str(folder)).to_dict()
+    plain = TrainingArguments(**{name: value for name, value in values.items() if not name.endswith("_token")})
+    assert (plain.world_size, plain.device) == (2, device.torch_device)
+    with args.main_process_first(local=False):
+        assert (folder / "first").exists() == (group.rank == 1)
+        (folder / "first").touch()
+
+
+def test_arguments_can_be_copied_and_let_the_main_process_go_first(job, tmp_path):
+    job.run(use_arguments, folder=tmp_path)

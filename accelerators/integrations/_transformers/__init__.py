@@ -1,0 +1,1 @@
+"""The transformers adapter. It trains with the Accelerate adapter, in `_huggingface`."""

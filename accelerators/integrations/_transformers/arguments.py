@@ -1,0 +1,153 @@
+"""`DeviceArguments`."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate import PartialState
+from transformers import TrainingArguments
+from transformers.training_args import OptimizerNames, ParallelMode
+
+from accelerators import ArgumentError, Device
+from accelerators.integrations._huggingface import state
+from accelerators.integrations._huggingface.accelerator import autocast_dtype
+from accelerators.integrations._transformers import fields, shard_option
+
+if TYPE_CHECKING:
+    Shard = bool | dict[str, Any] | str | None
+else:
+    Shard = dict | str | None  # The one union that HfArgumentParser reads as text.
+
+# Older releases pass these to Accelerate through the environment, where they would reach every later trainer.
+_LEAKED = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
+_ELEMENTWISE = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+_NOT_WHEN_SHARDED = {
+    "bf16_full_eval": "Use bf16=True, or shard's dtype.",
+    "fp16_full_eval": "Use fp16=True, or shard's dtype.",
+    "save_on_each_node": "Only rank 0 gets the whole weights, so save to a folder that all hosts see.",
+    "precompute_ref_log_probs": "It runs the model before that is sharded. Drop it; the reference is sharded too.",
+}
+
+
+class _NameInDeviceOut:
+    """A field that is given a device's name, but reads as the `torch.device` that transformers expects there."""
+
+    def __get__(self, args: "DeviceArguments | None", owner: type) -> Any:
+        return None if args is None else args._setup_devices
+
+    def __set__(self, args: "DeviceArguments", name: str | torch.device | None) -> None:
+        if isinstance(name, torch.device) and (group := state.started_group()) and name == group.device.torch_device:
+            name = group.device.name  # dataclasses.replace() passes on what it read.
+        if not isinstance(name, str | None) or "_setup_devices" in vars(args):
+            raise ArgumentError(f"The device cannot be set to {name!r}. Build DeviceArguments with a device's name.")
+        vars(args)["_device_name"] = name
+
+
+@dataclass(repr=False)  # The inherited one hides tokens.
+class DeviceArguments(TrainingArguments):
+    """`TrainingArguments` that start the device and its process group.
+
+    Attributes:
+        device: A device's name. It reads as the `torch.device`.
+        shard: True, or a dict of the options of `Device.shard`, to spread the model over the ranks.
+    """
+
+    _device_name = None
+    device: str | None = _NameInDeviceOut()  # type: ignore[assignment]
+    # transformers' default needs a fused kernel, which few devices have.
+    optim: OptimizerNames | str = "adamw_torch"
+    shard: Shard = field(
+        default=False,
+        metadata={"help": "Shard the model. Takes device.shard's options as JSON.", "nargs": "?", "const": "true"},
+    )
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        fields.join_bases(cls, DeviceArguments)
+
+    def __post_init__(self) -> None:
+        names = ("deepspeed", "fsdp", "parallelism_config")
+        state.refuse_sharding({name: getattr(self, name, None) for name in names})
+        self.shard = shard_option.parse(self.shard)
+        self._compiler_was_named = self.torch_compile_backend is not None
+        # First, because the checks of the base class load vendor code, which must find its placement in force.
+        _ = self._setup_devices
+        with self._checked_as_for_the_cpu():
+            super().__post_init__()  # type: ignore[no-untyped-call]
+        for precision in ("bf16", "fp16"):
+            if getattr(self, precision):
+                autocast_dtype(state.current_group().device, precision)
+        if self.shard:
+            self._check_shard()
+
+    @property
+    def parallel_mode(self) -> ParallelMode:
+        return ParallelMode.DISTRIBUTED if self.world_size > 1 else ParallelMode.NOT_PARALLEL
+
+    @property
+    def place_model_on_device(self) -> bool | None:
+        return False if self.shard else super().place_model_on_device
+
+    @contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        with state.current_group().main_first(local=local):
+            yield
+
+    def to_dict(self) -> dict[str, Any]:
+        """Has `device` and `shard` only if they were given, since other libraries build their own class from it."""
+        values: dict[str, Any] = super().to_dict()  # type: ignore[no-untyped-call]
+        shard = shard_option.parse(self.shard)
+        own = {"device": self._device_name, "shard": shard if isinstance(shard, bool) else shard.plain()}
+        if self.world_size > 1:  # Such a class must not reset the ranks, or each would train alone.
+            values["accelerator_config"] = {**values["accelerator_config"], "use_configured_state": True}
+        return {name: value for name, value in (values | own).items() if value or name not in own}
+
+    @cached_property
+    def _setup_devices(self) -> torch.device:
+        return self._join().torch_device
+
+    def _join(self) -> Device:
+        device = state.choose_device(self._device_name, use_cpu=self.use_cpu)
+        if self.ddp_backend not in (None, device.distributed_backend):
+            raise ArgumentError(
+                f"ddp_backend is {self.ddp_backend!r}, but {device.name} needs {device.distributed_backend}. Drop it."
+            )
+        group = state.join(device, self.ddp_timeout)
+        self.distributed_state = PartialState()
+        self._n_gpu = 0 if device.device_type == "cpu" else 1  # More would turn on nn.DataParallel.
+        if group.world_size > 1:
+            self.local_rank = group.ranks.local_rank  # Scripts test it against -1.
+        return device
+
+    @contextmanager
+    def _checked_as_for_the_cpu(self) -> Iterator[None]:
+        """Otherwise bfloat16 is refused on every device that transformers does not know."""
+        use_cpu, pins, stand_in = self.use_cpu, self.dataloader_pin_memory, object()
+        variables = {name: os.environ.get(name) for name in _LEAKED}
+        vars(self)["use_cpu"] = stand_in
+        try:
+            yield
+        finally:
+            self.use_cpu = use_cpu if self.use_cpu is stand_in else self.use_cpu
+            self.dataloader_pin_memory = pins and not self.use_cpu
+            for name, value in variables.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})
+        if self.use_cpu and self.device.type != "cpu":
+            raise ArgumentError(f'Another option asked for the CPU after {self.device} had started. Pass device="cpu".')
+
+    def _check_shard(self) -> None:
+        for name, remedy in _NOT_WHEN_SHARDED.items():
+            if getattr(self, name, False):
+                raise ArgumentError(f"{name} cannot be combined with shard. {remedy}")
+        optim = OptimizerNames(self.optim).value
+        if optim == "adafactor":
+            raise ArgumentError("Adafactor averages over whole weights, of which shard leaves parts. Use adamw_torch.")
+        if optim not in _ELEMENTWISE:
+            message = f"optim={optim!r} gets only this rank's part of each weight, so it must work element by element."
+            warnings.warn(message, stacklevel=4)

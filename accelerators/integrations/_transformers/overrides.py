@@ -1,0 +1,190 @@
+"""What replaces the methods of `Trainer` that branch on the vendor, or hand raw tensors to the backend."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers.trainer
+from accelerate.state import AcceleratorState
+from accelerate.utils import TorchDynamoPlugin
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from accelerators import ArgumentError, is_sharded, load_checkpoint, save_checkpoint, unwrap
+from accelerators.integrations._huggingface import models, saving
+from accelerators.integrations._huggingface.accelerator import DeviceAccelerator
+from accelerators.integrations._huggingface.state import current_group
+from accelerators.integrations._replicas import is_replica
+from accelerators.integrations._transformers import shard_option, weights
+from accelerators.integrations._transformers.arguments import DeviceArguments
+from accelerators.integrations._transformers.callbacks import ResumeCallback
+
+
+class Overrides(Trainer):
+    """It stands directly above `Trainer`, so another trainer's methods wrap these as they would wrap the originals."""
+
+    args: DeviceArguments
+    model: Any
+    model_wrapped: Any
+    optimizer: Any
+    lr_scheduler: Any
+    current_flos: Any
+
+    def __init__(self, model: Any = None, args: DeviceArguments | None = None, *more: Any, **options: Any) -> None:
+        args = DeviceArguments(output_dir="tmp_trainer") if args is None else args
+        require_ours(args)
+        self._device = args._join()
+        super().__init__(model, args, *more, **options)
+        self._resume_callback = ResumeCallback()
+        self.callback_handler.callbacks.insert(0, self._resume_callback)
+        load_models_on_the_host(args)  # Such as a reference model, which the subclass loads next.
+
+    def create_accelerator_and_postprocess(self) -> None:
+        AcceleratorState._reset_state()  # It holds the precision of an earlier trainer.
+        names = vars(transformers.trainer)
+        stock, names["Accelerator"] = names["Accelerator"], self._create_accelerator
+        try:
+            super().create_accelerator_and_postprocess()
+        finally:
+            names["Accelerator"] = stock
+        self._device.manual_seed(self.args.seed)
+        self._place(self.model)
+
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
+        model = super().call_model_init(trial)
+        self._place(model)
+        if getattr(self, "is_in_train", False):
+            self._shard(model)
+        return model
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.model_init is None:
+            self._shard(self.model, self.optimizer)
+        # The base class takes any wrapper for a finished one, even that of a model compiled for evaluation.
+        if is_sharded(self.model) or not is_replica(self.model_wrapped):
+            self.model_wrapped = self.model
+        return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._shard(self.model, self.optimizer)
+        return super().evaluation_loop(*args, **kwargs)
+
+    def store_flos(self) -> None:
+        self.state.total_flos += current_group().all_reduce(float(self.current_flos))
+        self.current_flos = 0
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if saving.skipped_in_dry_run(output_dir or self.args.output_dir):
+            return
+        self._shard(self.model, self.optimizer)
+        self._device.mark_step()
+        sharded = is_sharded(self.model)
+        whole = saving.host_weights(self.model) if sharded or self.args.should_save else {}
+        if self.args.should_save:
+            with weights.showing(self.model, whole):
+                self._save(output_dir, dict(whole))
+        if _internal_call or sharded:
+            current_group().barrier()  # Every rank goes on to look for the folder.
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=getattr(self.args, "hub_revision", None))
+
+    def _create_accelerator(self, **options: Any) -> DeviceAccelerator:
+        args, shard = self.args, shard_option.parse(self.args.shard)
+        # Older releases leave these two to the environment.
+        options.setdefault("mixed_precision", "fp16" if args.fp16 else "bf16" if args.bf16 else None)
+        if args.torch_compile and "dynamo_plugin" not in options:
+            options["dynamo_plugin"] = TorchDynamoPlugin(args.torch_compile_backend, args.torch_compile_mode)
+        options["shard"] = shard if isinstance(shard, bool) else shard.resolved()
+        accelerator = DeviceAccelerator(self._device, **options)
+        if accelerator.compile_options and not args._compiler_was_named:
+            del accelerator.compile_options["backend"]  # The device knows its own.
+        return accelerator
+
+    def _place(self, model: Any) -> None:
+        """Before the base class does, whose `to()` would untie weights on some devices."""
+        wanted = isinstance(model, torch.nn.Module) and self.args.place_model_on_device is not False
+        if wanted and not self.accelerator.verify_device_map(model):
+            models.place(model, self._device)
+
+    def _shard(self, model: Any, optimizer: Any = None) -> None:
+        """This waits for the model's first use, because a subclass's `__init__` may still replace its `forward`."""
+        if not (self.args.shard or is_sharded(model)) or vars(self).get("_sharded_model") is model:
+            return
+        if not is_sharded(model):
+            self.accelerator.prepare(model, optimizer)
+        weights.accept_whole_tensors(unwrap(model))
+        vars(self)["_sharded_model"] = model
+
+    def _prepare_input(self, data: Any) -> Any:
+        return self._device.to(data)
+
+    def _maybe_log_save_evaluate(  # type: ignore[override]
+        self,
+        tr_loss: torch.Tensor,
+        grad_norm: torch.Tensor | float | None,
+        model: torch.nn.Module,
+        trial: Any,
+        epoch: float,
+        ignore_keys_for_eval: list[str] | None,
+        start_time: float,
+        learning_rate: float | None = None,
+    ) -> None:
+        steps = self.state.global_step - self._globalstep_last_logged
+        if self.control.should_log and steps > 0:
+            loss = current_group().all_reduce(tr_loss.item(), "mean")
+            tr_loss -= tr_loss
+            self._total_loss_scalar += loss
+            self._globalstep_last_logged = self.state.global_step
+            self.store_flos()
+            logs = {"loss": loss / steps} | ({} if grad_norm is None else {"grad_norm": float(grad_norm)})
+            logs["learning_rate"] = self._get_learning_rate() if learning_rate is None else learning_rate
+            self.log(logs, start_time)
+        super()._maybe_log_save_evaluate(
+            tr_loss, grad_norm, model, trial, epoch, ignore_keys_for_eval, start_time, learning_rate
+        )
+        if self.state.epoch == epoch + 1:
+            self._resume_callback.generators = self._device.get_rng_state()
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if not saving.skipped_in_dry_run(f"The checkpoint of step {self.state.global_step}"):
+            super()._save_checkpoint(*args, **kwargs)
+            current_group().barrier()  # No rank may load it before it is whole.
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        whole = self._device.full_state_dict(self.optimizer) if is_sharded(self.model) else None
+        if self.args.should_save:
+            states = whole or self.optimizer.state_dict(), self.lr_scheduler.state_dict()
+            for name, state in zip((OPTIMIZER_NAME, SCHEDULER_NAME), states, strict=True):
+                save_checkpoint(state, os.path.join(output_dir, name), collective=False)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and os.path.isfile(path := os.path.join(checkpoint, OPTIMIZER_NAME)):
+            saving.load_optimizer(self.optimizer, load_checkpoint(path, mmap=is_sharded(self.model)))
+            self.lr_scheduler.load_state_dict(load_checkpoint(os.path.join(checkpoint, SCHEDULER_NAME)))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        saving.save_generators(output_dir)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and not saving.load_generators(checkpoint):
+            with suppress(KeyError):  # A plain Trainer on another device saved only the host's generators.
+                super()._load_rng_state(checkpoint)
+
+
+def require_ours(args: object) -> None:
+    if not isinstance(args, DeviceArguments):
+        name = type(args).__name__
+        remedy = "DeviceArguments" if name == "TrainingArguments" else f"on_device({name})"
+        raise ArgumentError(
+            f"The trainer was given {name}, which has chosen a device and ranks by itself. "
+            f"Build {remedy} instead; it takes the same options."
+        )
+
+
+def load_models_on_the_host(args: DeviceArguments) -> None:
+    """Given a path, TRL would spread the model over every device that this rank sees."""
+    if hasattr(args, "model_init_kwargs"):
+        args.model_init_kwargs = {"device_map": None, **(args.model_init_kwargs or {})}
