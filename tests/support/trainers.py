@@ -10,7 +10,8 @@ from support.sharding import llama
 
 OPTIONS = {"preload": "transformers", "env": {"HF_HUB_OFFLINE": "1", "DATASETS_VERBOSITY": "error"}}
 MARKS = [pytest.mark.frameworks, pytest.mark.xdist_group("transformers")]
-ALONE = Job("cpu", 1, preload="transformers", env=OPTIONS["env"] | {"USE_TORCH_XLA": "0"})
+_ALONE = OPTIONS | {"world_size": 1, "env": OPTIONS["env"] | {"USE_TORCH_XLA": "0"}}
+ALONE = Job("cpu", **_ALONE)
 """One plain CPU process."""
 
 BATCH = 4  # Over all ranks.
@@ -28,7 +29,7 @@ def trainer_jobs(*presets, full=(), floor=("cpu", "trn1-xla")):
     ]
 
 
-on_trainer_ranks = functools.partial(on_ranks, **OPTIONS)
+alone = on_ranks("cpu", **_ALONE)
 
 
 def rows(count=24):
