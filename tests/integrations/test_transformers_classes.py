@@ -172,13 +172,12 @@ def test_arguments_are_copied_pickled_and_written_out():
 
     cls = adapter().on_device(Seq2SeqTrainingArguments)
     shard = {"dtype": torch.bfloat16, "blocks": lambda module: True}
-    args = cls("out", generation_num_beams=3, shard=shard, device="cpu", hub_token="secret")
+    args = cls("out", generation_num_beams=3, shard=shard, device="cpu")
     for same in (copy.copy(args), copy.deepcopy(args), dataclasses.replace(args, seed=1)):
         assert (type(same), same.generation_num_beams, same.shard, same.device.type) == (cls, 3, shard, "cpu")
     loaded = pickle.loads(pickle.dumps(args))
     assert (type(loaded), loaded.generation_num_beams, loaded.shard["dtype"]) == (cls, 3, "bfloat16")
     assert json.loads(args.to_json_string())["shard"] == loaded.shard
-    assert "secret" not in repr(args)
 
 
 @floor

@@ -76,9 +76,13 @@ def stock_run(folder):
     return {"weights": weights, "history": history(trainer), "logits": logits, "labels": labels, "folder": folder}
 
 
-@functools.cache
 def reference(tmp_path_factory):
-    found = ALONE.run(stock_run, folder=tmp_path_factory.mktemp("stock"))[0]
+    return _reference(tmp_path_factory.getbasetemp() / "stock-trainer")
+
+
+@functools.cache
+def _reference(folder):
+    (found,) = ALONE.run(stock_run, folder=folder)
     assert min(norm for _, norm in found["history"]) > UPDATES["max_grad_norm"], "Clipping must take effect."
     return found
 

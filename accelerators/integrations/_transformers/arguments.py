@@ -14,7 +14,7 @@ from transformers import TrainingArguments
 from transformers.training_args import OptimizerNames, ParallelMode
 
 from accelerators import ArgumentError, Device
-from accelerators.integrations._huggingface import state
+from accelerators.integrations._huggingface import sharding, state
 from accelerators.integrations._huggingface.accelerator import autocast_dtype
 from accelerators.integrations._transformers import fields, shard_option
 
@@ -79,6 +79,7 @@ class DeviceArguments(TrainingArguments):
         _ = self._setup_devices
         with self._checked_as_for_the_cpu():
             super().__post_init__()  # type: ignore[no-untyped-call]
+        vars(self.accelerator_config).pop("use_configured_state", None)  # The base class uses it up too.
         for precision in ("bf16", "fp16"):
             if getattr(self, precision):
                 autocast_dtype(state.current_group().device, precision)
@@ -142,6 +143,7 @@ class DeviceArguments(TrainingArguments):
             raise ArgumentError(f'Another option asked for the CPU after {self.device} had started. Pass device="cpu".')
 
     def _check_shard(self) -> None:
+        sharding.shard_options(state.current_group(), self.shard)
         for name, remedy in _NOT_WHEN_SHARDED.items():
             if getattr(self, name, False):
                 raise ArgumentError(f"{name} cannot be combined with shard. {remedy}")

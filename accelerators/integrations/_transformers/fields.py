@@ -34,8 +34,11 @@ def join_bases(cls: type, ours: type) -> None:
             raise ArgumentError(
                 f"{parent.__name__} has a field {min(taken)!r}, which {ours.__name__} needs for itself. Rename it."
             )
+        if parent is ours and fields["optim"] is not vars(ours.__base__)[_FIELDS]["optim"]:
+            del declared["optim"]  # The other class has chosen its own.
         fields |= declared
-    first = type("Declared", (_Declared,), {_FIELDS: fields})
+    first = dataclasses.make_dataclass("Declared", (), bases=(_Declared,), init=False, repr=False, eq=False)
+    vars(first)[_FIELDS].update(fields)
     joined: Any = type(cls.__name__, (first, *cls.__bases__), {"__module__": __name__, "__doc__": cls.__doc__})
     dataclasses.dataclass(joined, repr=False)
     writers = (parent for parent in parents if parent is not ours and "__init__" in vars(parent))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import json
 import os
 from collections.abc import Mapping
@@ -10,10 +9,9 @@ from typing import Any
 
 import torch
 
-from accelerators import ArgumentError, Device
+from accelerators import ArgumentError
 
 _WORDS = dict.fromkeys(("true", "yes", "1"), True) | dict.fromkeys(("false", "no", "0", "none", ""), False)
-_NAMES = [name for name in inspect.signature(Device.shard).parameters if name not in ("self", "module")]
 
 
 class ShardOptions(dict[str, Any]):
@@ -58,8 +56,6 @@ def parse(value: object) -> bool | ShardOptions:
         return bool(value)
     if not isinstance(value, Mapping):
         raise _bad(value)
-    if unknown := [name for name in value if name not in _NAMES]:
-        raise ArgumentError(f"shard has no option {unknown[0]!r}. Its options are {', '.join(_NAMES)}.")
     options = ShardOptions(value)
     options.resolved()  # A misspelt dtype is refused before the model is loaded.
     return options or True
