@@ -24,6 +24,7 @@ def save_tiny_models(folder):
     bert = BertModel(BertConfig(vocab_size=37, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes))
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 9, "num_layers": 1, "num_heads": 2}
     t5 = T5ForConditionalGeneration(T5Config(vocab_size=37, dropout_rate=0.0, decoder_start_token_id=0, **sizes))
+    t5.generation_config.no_repeat_ngram_size = 1  # Untrained, it would only repeat its first token.
     for name, model in {"llama": llama(), "bert": bert, "t5": t5}.items():
         model.save_pretrained(folder / name)
         PreTrainedTokenizerFast(tokenizer_object=words, **names).save_pretrained(folder / name)
@@ -80,6 +81,7 @@ def sentences(adapt, models, options):
 def seq2seq(adapt, models, options):
     from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, T5ForConditionalGeneration
 
+    options |= {"per_device_eval_batch_size": 2}
     args = adapt(Seq2SeqTrainingArguments)(predict_with_generate=True, generation_max_length=3, **options)
     data = [{"input_ids": row, "labels": row.flip(0)} for row in TOKENS]
     return adapt(Seq2SeqTrainer)(T5ForConditionalGeneration.from_pretrained(models / "t5"), args, train_dataset=data)
@@ -108,7 +110,7 @@ def train(name, models, folder, world_size, checkpoint=None, **options):
     for model in filter(None, (trainer.model, getattr(trainer, "ref_model", None))):
         assert {each.device.type for each in model.parameters()} == {trainer.args.device.type}
         assert is_sharded(model) == options.get("shard", False)
-    generated = trainer.predict(trainer.train_dataset[:3]).predictions.tolist() if name == "seq2seq" else None
+    generated = trainer.predict(trainer.train_dataset[:4]).predictions.tolist() if name == "seq2seq" else None
     own = None if options.get("shard") else {key: each.cpu() for key, each in trainer.model.state_dict().items()}
     return {"saved": opened(name, folder), "own": own, "generated": generated}
 
@@ -130,7 +132,7 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize(("job", "name", "shard"), cases(EXACT))
+@pytest.mark.parametrize(("job", "name", "shard"), list(cases(EXACT)))
 def test_it_trains_resumes_and_saves_as_one_process_does(job, name, shard, models, tmp_path):
     options = {"name": name, "models": models, "bf16": False}
     (expected,) = ALONE.run(train, folder=tmp_path / "stock", world_size=1, **options)
@@ -145,7 +147,7 @@ def test_it_trains_resumes_and_saves_as_one_process_does(job, name, shard, model
 DEFAULTS = {"trainers": ("sft", "dpo", "grpo"), "gaudi3-eager": ("grpo", "grpo-sharded"), "trn1-xla": ("dpo",)}
 
 
-@pytest.mark.parametrize(("job", "name", "shard"), cases(DEFAULTS))
+@pytest.mark.parametrize(("job", "name", "shard"), list(cases(DEFAULTS)))
 def test_trl_trains_with_its_default_bfloat16_and_activation_checkpointing(job, name, shard, models, tmp_path):
     """GRPO samples from each device's own generator, so no reference has the same completions."""
     first, second = job.run(train, name=name, models=models, folder=tmp_path, world_size=2, shard=shard)

@@ -118,9 +118,9 @@ def generate(group, folder):
     options = {"predict_with_generate": True, "generation_max_length": 8, "per_device_eval_batch_size": 2}
     args = on_device(Seq2SeqTrainingArguments)(str(folder), shard={"blocks": "LlamaDecoderLayer"}, **options, **QUIET)
     trainer = on_device(Seq2SeqTrainer)(llama(pad_token_id=0), args)
-    predicted = trainer.predict([{"input_ids": row} for row in TOKENS[:3]])
+    predicted = trainer.predict([{"input_ids": row} for row in TOKENS[:4]])
     assert is_sharded(trainer.model)
-    assert predicted.predictions.tolist() == llama(pad_token_id=0).generate(TOKENS[:3], max_length=8).tolist()
+    assert predicted.predictions[:, :8].tolist() == llama(pad_token_id=0).generate(TOKENS[:4], max_length=8).tolist()
 
 
 def test_a_sharded_model_generates_before_any_training(job, tmp_path):

@@ -1,6 +1,7 @@
 """What the tests of the transformers adapter share: live ranks, options, data, and the stock trainer as reference."""
 
 import functools
+import importlib.util
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from support.sharding import llama
 OPTIONS = {"preload": "transformers", "env": {"HF_HUB_OFFLINE": "1", "DATASETS_VERBOSITY": "error"}}
 MARKS = [pytest.mark.frameworks, pytest.mark.xdist_group("transformers")]
 _ALONE = OPTIONS | {"world_size": 1, "env": OPTIONS["env"] | {"USE_TORCH_XLA": "0"}}
+if importlib.util.find_spec("torch_xla"):
+    _ALONE["preload"] = ()  # transformers reads that variable when it is imported.
 ALONE = Job("cpu", **_ALONE)
 """One plain CPU process."""
 

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -58,9 +58,10 @@ class DeviceArguments(TrainingArguments):
     """
 
     _device_name = None
-    device: str | None = _NameInDeviceOut()  # type: ignore[assignment]
     # transformers' default needs a fused kernel, which few devices have.
     optim: OptimizerNames | str = "adamw_torch"
+    _: KW_ONLY
+    device: str | None = _NameInDeviceOut()  # type: ignore[assignment]
     shard: Shard = field(
         default=False,
         metadata={"help": "Shard the model. Takes device.shard's options as JSON.", "nargs": "?", "const": "true"},
