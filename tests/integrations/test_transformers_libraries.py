@@ -117,7 +117,7 @@ def train(name, models, folder, world_size, checkpoint=None, **options):
 
 def cases(usual):
     """Each trainer, whole and sharded, on each preset. Those that `usual` does not name run on demand."""
-    for job in trainer_jobs("cpu", "gaudi3-eager", "trn1-xla", "trn2-native", "gaudi2-lazy", floor=()):
+    for job in trainer_jobs("cpu", "gaudi3-eager", "trn1-xla", "trn2-native", "gaudi2-lazy", floor=False):
         for name in usual["trainers"]:
             for shard in (False, True)[: 1 if job.id == "gaudi2-lazy" else 2]:
                 label = f"{name}{'-sharded' * shard}"

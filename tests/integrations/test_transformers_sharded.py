@@ -136,7 +136,7 @@ def train_lora(folder, world_size, checkpoint=None, **options):
     return dict(PeftModel.from_pretrained(llama(), folder).state_dict())
 
 
-@pytest.mark.parametrize("job", trainer_jobs("gaudi3-eager", full=("cpu", "trn1-xla"), floor=()))
+@pytest.mark.parametrize("job", trainer_jobs("gaudi3-eager", full=("cpu", "trn1-xla"), floor=False))
 def test_lora_trains_saves_resumes_and_keeps_the_best(job, tmp_path):
     (expected,) = ALONE.run(train_lora, folder=tmp_path / "stock", world_size=1, stock=True)
     for checkpoint in (None, str(tmp_path / "ours/checkpoint-4")):

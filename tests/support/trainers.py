@@ -24,10 +24,11 @@ QUIET = {"disable_tqdm": True, "report_to": "none", "dataloader_pin_memory": Fal
 UPDATES = {"learning_rate": 0.02, "adam_epsilon": 1e-3, "weight_decay": 0.3, "max_grad_norm": 0.1}
 
 
-def trainer_jobs(*presets, full=(), floor=("cpu", "trn1-xla")):
-    """`jobs`, of which those that the oldest frameworks can run are marked so."""
+def trainer_jobs(*presets, full=(), floor=True):
+    """`jobs`, marked also for the oldest frameworks. In CI those come with a torch that has no eager presets."""
+    old = {"cpu", "trn1-xla", *(set(full) - set(presets))} if floor else ()
     return [
-        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id in floor)])
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id in old)])
         for each in jobs(*presets, full=full, **OPTIONS)
     ]
 

@@ -123,7 +123,7 @@ class DeviceArguments(TrainingArguments):
         self.distributed_state = PartialState()
         self._n_gpu = 0 if device.device_type == "cpu" else 1  # More would turn on nn.DataParallel.
         if group.world_size > 1:
-            self.local_rank = group.ranks.local_rank  # Scripts test it against -1.
+            self.local_rank = group.local_rank  # Scripts test it against -1.
         return device
 
     @contextmanager
@@ -140,11 +140,11 @@ class DeviceArguments(TrainingArguments):
             for name, value in variables.items():
                 os.environ.pop(name, None)
                 os.environ.update({} if value is None else {name: value})
-        if self.use_cpu and self.device.type != "cpu":
-            raise ArgumentError(f'Another option asked for the CPU after {self.device} had started. Pass device="cpu".')
+        if self.use_cpu and (device := self._setup_devices).type != "cpu":
+            raise ArgumentError(f'Another option asked for the CPU after {device} had started. Pass device="cpu".')
 
     def _check_shard(self) -> None:
-        sharding.shard_options(state.current_group(), self.shard)
+        sharding.shard_options(state.current_group(), shard_option.parse(self.shard))
         for name, remedy in _NOT_WHEN_SHARDED.items():
             if getattr(self, name, False):
                 raise ArgumentError(f"{name} cannot be combined with shard. {remedy}")

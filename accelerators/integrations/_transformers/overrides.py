@@ -121,7 +121,7 @@ class Overrides(Trainer):
     def _prepare_input(self, data: Any) -> Any:
         return self._device.to(data)
 
-    def _maybe_log_save_evaluate(  # type: ignore[override]
+    def _maybe_log_save_evaluate(
         self,
         tr_loss: torch.Tensor,
         grad_norm: torch.Tensor | float | None,

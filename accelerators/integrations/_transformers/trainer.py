@@ -78,7 +78,7 @@ def on_device(cls: type[T]) -> type[T]:
             f"on_device() takes a subclass of transformers' Trainer or TrainingArguments, but got {found}. "
             'Pass the class and call the result, as in on_device(DPOConfig)("output").'
         )
-    return _mixed(cls)
+    return typing.cast("type[T]", _mixed(typing.cast(Any, cls)))
 
 
 @functools.cache
@@ -123,7 +123,7 @@ def _arguments_for(cls: type, given: Any, device: str | None) -> Any:
     taker = _taker_of_arguments(_inits_after_ours(cls))
     accepted = _annotated_classes(taker) if taker else []
     if given is None:
-        return on_device((*accepted, TrainingArguments)[0])("tmp_trainer", device=device) if taker else None
+        return _mixed((*accepted, TrainingArguments)[0])("tmp_trainer", device=device) if taker else None
     require_ours(given)
     chosen = given._join()
     if device is not None and get_device(device) is not chosen:
@@ -133,13 +133,13 @@ def _arguments_for(cls: type, given: Any, device: str | None) -> Any:
         )
     if not accepted or isinstance(given, accepted[0]):
         return given
-    if not isinstance(given, tuple(accepted)):
+    if not any(isinstance(given, each) for each in accepted):
         name = accepted[0].__name__
         raise ArgumentError(f"{cls.__name__} needs {name}, not {type(given).__name__}. Build on_device({name}).")
     if TrainingArguments not in accepted:
         return given
     # The trainer would copy them into its own class.
-    wanted = on_device(accepted[0])
+    wanted = _mixed(accepted[0])
     names = {each.name for each in dataclasses.fields(wanted) if each.init} & vars(given).keys()
     copy = wanted(**{name: vars(given)[name] for name in names}, device=given._device_name)
     copy._compiler_was_named = given._compiler_was_named

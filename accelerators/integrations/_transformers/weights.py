@@ -25,6 +25,9 @@ def showing(model: torch.nn.Module, weights: Mapping[str, Any]) -> Iterator[None
     with ExitStack() as hooks:
         for module in bare.modules():
             hooks.enter_context(module.register_state_dict_post_hook(functools.partial(_show, copies)))
+        for cls in {type(module) for module in bare.modules()}:
+            if cls.__name__ == f"FSDP{cls.__bases__[-1].__name__}":
+                hooks.enter_context(_named_as_its_base(cls))
         if any(map(is_sharded, bare.parameters())):
             hooks.enter_context(bare.register_forward_pre_hook(_refuse_to_run, prepend=True))
         yield
@@ -37,6 +40,17 @@ def _show(copies: Mapping[int, Any], module: torch.nn.Module, state: dict[str, A
             state[name] = copies[id(tensor)]
 
 
+@contextmanager
+def _named_as_its_base(cls: type) -> Iterator[None]:
+    """torch gives a sharded module a subclass, whose name would be saved as the class to load."""
+    own, base = (cls.__module__, cls.__name__), cls.__bases__[-1]
+    cls.__module__, cls.__name__ = base.__module__, base.__name__
+    try:
+        yield
+    finally:
+        cls.__module__, cls.__name__ = own
+
+
 def _refuse_to_run(*_: object) -> None:
     """A model card may want sample outputs, for which rank 0 would wait for the others forever."""
     raise UnsupportedError("A sharded model cannot run while rank 0 saves it. Run it on all ranks, before or after.")
@@ -46,7 +60,7 @@ def accept_whole_tensors(model: torch.nn.Module) -> None:
     """Make `load_state_dict` of a sharded model take this rank's part of each whole tensor."""
     for module in model.modules():
         if any(map(is_sharded, module.parameters(recurse=False))):
-            module.register_load_state_dict_pre_hook(_take_parts)  # type: ignore[no-untyped-call]
+            module.register_load_state_dict_pre_hook(_take_parts)
 
 
 def _take_parts(module: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
