@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from accelerators import CollectiveError, RendezvousError
-from support.sharding import llama
 from support.tiny_models import TOKENS, Bigram, labelled, tiny_gpt2, weights_of
 from support.trainers import (
     MARKS,
@@ -16,6 +15,7 @@ from support.trainers import (
     assert_same_weights,
     build,
     history,
+    llama,
     reference,
     rows,
     saved_weights,
@@ -23,6 +23,7 @@ from support.trainers import (
 )
 
 pytestmark = MARKS
+eager_in_ci = pytest.mark.parametrize("job", trainer_jobs("cpu", "gaudi3-eager", full=("trn1-xla", "trn2-native")))
 
 
 @pytest.fixture(
@@ -117,6 +118,7 @@ def resume(group, folder, checkpoint):
     return {name: value.cpu() for name, value in trainer.model.state_dict().items()}
 
 
+@eager_in_ci
 def test_the_stock_trainers_checkpoint_resumes_on_two_ranks(job, tmp_path, tmp_path_factory):
     expected = reference(tmp_path_factory)
     for weights in job.run(resume, folder=tmp_path, checkpoint=expected["folder"] / "checkpoint-4"):
@@ -142,6 +144,7 @@ def make_mistakes(group, monkeypatch, folder):
         trainer.train()
 
 
+@eager_in_ci
 def test_a_silent_failure_becomes_an_error_on_every_rank(job, tmp_path):
     job.run(make_mistakes, folder=tmp_path)
 

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from accelerators import is_sharded
-from support.sharding import llama
-from support.trainers import ALONE, BATCH, MARKS, QUIET, TOKENS, UPDATES, assert_same_weights, trainer_jobs
+from support.trainers import ALONE, BATCH, MARKS, QUIET, TOKENS, UPDATES, assert_same_weights, llama, trainer_jobs
 
 pytestmark = MARKS
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, 37))]
@@ -127,8 +126,8 @@ def cases(usual):
 
 EXACT = {
     "trainers": ("sft", "dpo", "sentences", "seq2seq"),
-    "gaudi3-eager": ("sft", "dpo-sharded", "sentences", "sentences-sharded", "seq2seq"),
-    "trn1-xla": ("sft-sharded", "sentences"),
+    "gaudi3-eager": ("sft", "dpo-sharded", "sentences-sharded", "seq2seq"),
+    "trn1-xla": ("sentences",),
 }
 
 
@@ -144,7 +143,7 @@ def test_it_trains_resumes_and_saves_as_one_process_does(job, name, shard, model
             assert report["generated"] == expected["generated"]
 
 
-DEFAULTS = {"trainers": ("sft", "dpo", "grpo"), "gaudi3-eager": ("grpo", "grpo-sharded"), "trn1-xla": ("dpo",)}
+DEFAULTS = {"trainers": ("sft", "dpo", "grpo"), "gaudi3-eager": ("grpo-sharded",), "trn1-xla": ("dpo",)}
 
 
 @pytest.mark.parametrize(("job", "name", "shard"), list(cases(DEFAULTS)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from accelerators import is_sharded
-from support.sharding import llama, llama_on_meta, whole_state, with_lora
+from support.sharding import whole_state, with_lora
 from support.trainers import (
     ALONE,
     MARKS,
@@ -14,6 +14,8 @@ from support.trainers import (
     assert_same_weights,
     build,
     history,
+    llama,
+    llama_on_meta,
     reference,
     rows,
     saved_weights,
@@ -23,6 +25,7 @@ from support.trainers import (
 pytestmark = MARKS
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 WIDER = ("trn2-native", "tpu-v4-xla")
+eager_in_ci = pytest.mark.parametrize("job", trainer_jobs("cpu", "gaudi3-eager", full=("trn1-xla", *WIDER)))
 on_demand = pytest.mark.parametrize("job", trainer_jobs(full=("cpu", "gaudi3-eager", "trn1-xla")))
 
 
@@ -87,6 +90,7 @@ def resume_sharded(device, group, folder, checkpoint):
     return whole_state(device, group, trainer.model)
 
 
+@eager_in_ci
 def test_the_stock_trainers_checkpoint_resumes_into_a_sharded_model_on_meta(job, tmp_path, tmp_path_factory):
     expected = reference(tmp_path_factory)
     first, _ = job.run(resume_sharded, folder=tmp_path, checkpoint=expected["folder"] / "checkpoint-4")
@@ -106,6 +110,7 @@ def keep_the_best(device, group, folder, lora=False):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(first, abs=1e-6)
 
 
+@eager_in_ci
 def test_the_best_model_is_loaded_into_the_shards(job, tmp_path):
     job.run(keep_the_best, folder=tmp_path)
 
@@ -123,6 +128,7 @@ def generate(group, folder):
     assert predicted.predictions[:, :8].tolist() == llama(pad_token_id=0).generate(TOKENS[:4], max_length=8).tolist()
 
 
+@eager_in_ci
 def test_a_sharded_model_generates_before_any_training(job, tmp_path):
     job.run(generate, folder=tmp_path)
 

@@ -6,8 +6,8 @@ import importlib.util
 import pytest
 import torch
 
+from support import sharding
 from support.ranks import Job, jobs, on_ranks
-from support.sharding import llama
 
 OPTIONS = {"preload": "transformers", "env": {"HF_HUB_OFFLINE": "1", "DATASETS_VERBOSITY": "error"}}
 MARKS = [pytest.mark.frameworks, pytest.mark.xdist_group("transformers")]
@@ -34,6 +34,16 @@ def trainer_jobs(*presets, full=(), floor=True):
 
 
 alone = on_ranks("cpu", **_ALONE)
+
+
+def llama(seed=0, **config):
+    """One layer, since compiling is what these tests spend their time on."""
+    return sharding.llama(seed, num_hidden_layers=1, **config)
+
+
+def llama_on_meta():
+    with torch.device("meta"):
+        return llama()
 
 
 def rows(count=24):

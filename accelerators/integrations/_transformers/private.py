@@ -33,7 +33,7 @@ MEMBERS = (
     Private(
         _TRAINER + "_inner_training_loop",
         uses=("_maybe_log_save_evaluate", "_load_optimizer_and_scheduler", "_load_rng_state"),
-        before="5.2",
+        before="5.3",
     ),
     Private(_TRAINER + "_run_epoch", uses=("_maybe_log_save_evaluate", "_load_rng_state"), since="5.3"),
     Private(_TRAINER + "_prepare_for_training", uses=("_load_optimizer_and_scheduler",), since="5.3"),
