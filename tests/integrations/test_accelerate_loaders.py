@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from accelerators import ArgumentError
 from support.accelerate import accelerate_job, fresh_accelerator, on_accelerate_ranks
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.floor]
@@ -164,5 +165,7 @@ def test_a_stateful_loader_resumes_on_another_world_size(kind, tmp_path):
 def test_a_shortened_loader_counts_each_sample_once_and_pickles():
     accelerator = fresh_accelerator()
     loader = pickle.loads(pickle.dumps(accelerator.prepare(DataLoader(range(10), batch_size=2))))
+    with pytest.raises(ArgumentError, match="use_stateful_dataloader=True"):
+        loader.state_dict()
     rest = accelerator.skip_first_batches(loader, 1)
     assert [row for batch in rest for row in accelerator.gather_for_metrics(batch).tolist()] == [*range(4, 10)]

@@ -104,6 +104,14 @@ def test_a_sharded_llama_trains_evaluates_generates_and_saves_as_one_process(gro
     assert opened.config.architectures == ["LlamaForCausalLM"]
     assert_same_state(opened.state_dict(), reference, 1e-4)
 
+    # The recipe of Accelerate's manual.
+    how = {"is_main_process": accelerator.is_main_process, "save_function": accelerator.save}
+    accelerator.unwrap_model(model).save_pretrained(
+        tmp_path / "own", state_dict=accelerator.get_state_dict(model), **how
+    )
+    accelerator.wait_for_everyone()
+    assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path / "own").state_dict(), reference, 1e-4)
+
 
 def save_after_one_step(folder, shard):
     run = Run(llama(), shard)
@@ -202,6 +210,28 @@ def test_mixed_precision_reaches_a_sharded_model_and_an_overflow_stops_every_ran
     assert (seen[0], seen[-1]) == ({"bf16": torch.bfloat16, "fp16": torch.float16}[precision], torch.float32)
 
 
+@on_accelerate_ranks(full=["cpu", "gaudi3-eager", "trn1-xla"])
+@pytest.mark.parametrize("how", ["compiled", "by the script", "moved first", "Adagrad on meta"])
+def test_other_ways_to_arrive_at_a_sharded_model(device, group, how, tmp_path):
+    accelerator = fresh_accelerator(
+        shard={"weights": tmp_path / "file"} if "meta" in how else how != "by the script",
+        dynamo_backend="eager" if how == "compiled" else None,
+    )
+    reference, module = Bigram(), Bigram()
+    accelerator.save(reference.state_dict(), tmp_path / "file")
+    group.barrier()
+    if "meta" in how:
+        module.to("meta").head.weight = module.embedding.weight
+    module = {"by the script": device.shard, "moved first": device.to}.get(how, lambda same: same)(module)
+    optimizers = [torch.optim.Adagrad(each.parameters(), initial_accumulator_value=0.5) for each in (reference, module)]
+    model, optimizer = accelerator.prepare(module, optimizers[1])
+    tokens = TOKENS[0, 0] % 16
+    step_bigram(reference, optimizers[0], tokens, torch.Tensor.backward, list)
+    step_bigram(model, optimizer, device.to(tokens.chunk(2)[group.rank]), accelerator.backward, list)
+    assert is_sharded(accelerator.unwrap_model(model).hidden.weight)
+    assert_same_state(group.broadcast_object(accelerator.get_state_dict(model)), reference, 1e-6)
+
+
 @on_accelerate_ranks("cpu")
 def test_parameters_outside_the_models_are_saved_with_the_shards(group, tmp_path):
     def start(value):
@@ -216,7 +246,9 @@ def test_parameters_outside_the_models_are_saved_with_the_shards(group, tmp_path
 
 
 @on_accelerate_ranks("cpu")
-def test_mistakes_in_the_options_are_refused_before_any_model_is_built(group):
+def test_what_cannot_work_with_sharding_is_refused(group):
+    from accelerate.local_sgd import LocalSGD
+
     for shard, message in (
         ("full_shard", "must be True, False or a dict"),
         ({"block": torch.nn.Linear}, "no option 'block'. It takes blocks, "),
@@ -226,7 +258,11 @@ def test_mistakes_in_the_options_are_refused_before_any_model_is_built(group):
             fresh_accelerator(shard=shard)
     with pytest.raises(ArgumentError, match=r"fsdp_plugin is set.* shard=True"):
         fresh_accelerator(fsdp_plugin=object())
+    with pytest.warns(UserWarning, match="not on meta, so it keeps its values"):
+        fresh_accelerator(shard={"weights": "unread"}).prepare_model(Bigram(), evaluation_mode=True)
     accelerator = fresh_accelerator(shard=True)
+    with pytest.raises(ArgumentError, match="Drop LocalSGD"):
+        LocalSGD(accelerator, accelerator.prepare(Bigram()), local_sgd_steps=2)
     with (
         pytest.raises(ArgumentError, match="Keep even_batches=True"),
         accelerator.join_uneven_inputs([accelerator.prepare(Bigram())], even_batches=False),

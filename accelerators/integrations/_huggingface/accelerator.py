@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -34,6 +35,7 @@ class DeviceAccelerator(PortableState):
     """Its collectives, loaders, `save` and `unwrap_model` are Accelerate's own, whose functions are redirected."""
 
     shard_options: dict[str, Any] | None = None
+    _has_read_weights = False
 
     def __init__(self, device: Device, shard: sharding.Shard = False, **options: Any) -> None:
         state.refuse_sharding({name: options.get(name) for name in (*_SHARDING, "torch_tp_plugin")})
@@ -80,21 +82,18 @@ class DeviceAccelerator(PortableState):
         state.verify(self.state)
         bare = self.unwrap_model(model, keep_torch_compile=False)
         if self.shard_options is not None or is_sharded(bare):
-            model = self._prepare_sharded(model, bare)
+            model = self._prepare_sharded(model, bare, evaluation_mode)
         else:
             model = self._prepare_whole(model, bare, device_placement, evaluation_mode)
         vars(model)["_is_accelerate_prepared"] = True
         return model
 
-    def _prepare_sharded(self, model: torch.nn.Module, bare: torch.nn.Module) -> torch.nn.Module:
+    def _prepare_sharded(self, model: torch.nn.Module, bare: torch.nn.Module, evaluation_mode: bool) -> torch.nn.Module:
         if next(bare.parameters(), None) is None:  # Such as a loss or a metric.
             return self._prepare_whole(model, bare, None, evaluation_mode=True)
         if not is_sharded(bare):
-            options = dict(self.shard_options or {})
-            if any(map(is_sharded, self._models)) and not any(each.is_meta for each in bare.parameters()):
-                options.pop("weights", None)  # A further model that has values keeps them.
             # A compiled model goes as it is, to be refused with the remedy.
-            model = sharding.shard(model, self._device, options)
+            model = sharding.shard(model, self._device, self._options_for(bare, evaluation_mode))
             for optimizer in self._optimizers:
                 sharding.follow_shards(optimizer.optimizer)
             models.choose_kernels(bare, self._device)
@@ -106,6 +105,22 @@ class DeviceAccelerator(PortableState):
         self._register(bare)
         # Never by regions, for which Accelerate copies the blocks.
         return model if self.compile_options is None else self._device.compile(model, **self.compile_options)
+
+    def _options_for(self, bare: torch.nn.Module, evaluation_mode: bool) -> dict[str, Any]:
+        """`weights` fill every model on meta, and the first that trains. A teacher or a critic keeps its values."""
+        options = dict(self.shard_options or {})
+        if options.get("weights") is None:
+            return options
+        if any(each.is_meta for each in bare.parameters()) or not (evaluation_mode or self._has_read_weights):
+            self._has_read_weights = True
+            return options
+        if not self._has_read_weights:
+            warnings.warn(
+                f"This {type(bare).__name__} is only evaluated and is not on meta, so it keeps its values. To fill it "
+                "from the weights in shard=, build it under torch.device('meta').",
+                stacklevel=4,
+            )
+        return options | {"weights": None}
 
     def _prepare_whole(
         self, model: torch.nn.Module, bare: torch.nn.Module, device_placement: bool | None, evaluation_mode: bool
@@ -166,9 +181,6 @@ class DeviceAccelerator(PortableState):
         syncing.average_triggered()
         if not self.sync_gradients:
             self._device.mark_step()
-        elif self.scaler:
-            for model in self._models:
-                sharding.spread_overflow(self._device, model)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         parameters = _listed(parameters)

@@ -88,10 +88,10 @@ class PortableState(Accelerator):  # type: ignore[misc]
                 owner.load_state_dict(load(path, **options))
         for index, owner in enumerate(self._custom_objects):
             load_custom_state(owner, folder, index)
-        for index, loader in enumerate(self._dataloaders):
+        for index, loader in self._own_loaders():
             paths = [_loader_file(folder, loader, index, rank) for rank in (group.rank if same_ranks else 0, 0)]
             if found := next(filter(Path.is_file, paths), None):
-                loader.load_state_dict(load(found, **options))
+                loader.load_position(load(found, **options))
         self.step = record.get("step", self.step)
         if not sharded:  # Otherwise they came with the shards.
             _load_generators(folder, record.get("world_size"))
@@ -104,13 +104,16 @@ class PortableState(Accelerator):  # type: ignore[misc]
         }
         return [(_numbered(folder, name, index), each) for name in owners for index, each in enumerate(owners[name])]
 
+    def _own_loaders(self) -> list[tuple[int, DeviceLoader]]:
+        return [(index, each) for index, each in enumerate(self._dataloaders) if isinstance(each, DeviceLoader)]
+
     def _save_own(self, folder: Path, sharded: bool) -> None:
         """The files of this rank alone. They need no collective, since some scripts save on the main process only."""
         group = current_group()
-        for index, loader in enumerate(self._dataloaders):
-            if _is_stateful(loader) or (isinstance(loader, DeviceLoader) and group.rank == 0):
+        for index, loader in self._own_loaders():
+            if loader.use_stateful_dataloader or group.rank == 0:
                 path = _loader_file(folder, loader, index, group.rank)
-                save_checkpoint(loader.state_dict(), path, collective=False)
+                save_checkpoint(loader.save_position(), path, collective=False)
         saving.save_generators(folder)
         record = {"step": self.step, "world_size": group.world_size, "sharded": sharded}
         # The host's generators once more, under the names by which Accelerate itself resumes.
@@ -215,11 +218,7 @@ def _record(folder: Path, rank: int) -> Path:
     return folder / f"random_states_{rank}.pkl"
 
 
-def _is_stateful(loader: Any) -> bool:
-    return getattr(loader, "use_stateful_dataloader", False)
-
-
 def _loader_file(folder: Path, loader: Any, index: int, rank: int) -> Path:
     """A loader that is not stateful keeps only its epoch and shuffle, for `skip_first_batches`."""
-    path = _numbered(folder, "dl_state_dict.bin" if _is_stateful(loader) else "dl_order.bin", index)
+    path = _numbered(folder, "dl_state_dict.bin" if loader.use_stateful_dataloader else "dl_order.bin", index)
     return path.with_suffix(f".rank{rank}.bin") if rank else path

@@ -14,8 +14,9 @@ from types import FunctionType
 from typing import Any
 
 from accelerate import data_loader, utils
+from accelerate.local_sgd import LocalSGD
 
-from accelerators.integrations._huggingface import collectives, generators, loaders, models, saving, state
+from accelerators.integrations._huggingface import collectives, generators, loaders, models, saving, sharding, state
 
 # Each replacement takes Accelerate's function, and then that function's arguments under their own names.
 _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -33,6 +34,7 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     utils.save: saving.save,
     data_loader.prepare_data_loader: loaders.prepare_data_loader,
     data_loader.skip_first_batches: loaders.skip_first_batches,
+    LocalSGD.__init__: sharding.refuse_local_sgd,
 }
 
 

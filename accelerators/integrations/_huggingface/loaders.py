@@ -17,6 +17,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import concatenate, find_batch_size
 from torch.utils.data import IterableDataset, RandomSampler
 
+from accelerators import ArgumentError
 from accelerators.integrations._batches import device_batches
 from accelerators.integrations._huggingface import generators
 from accelerators.integrations._huggingface.collectives import Stock
@@ -28,13 +29,17 @@ _Read = tuple[Any, dict[str, Any]]
 _END = object()
 
 
+class _NotStatefulError(ArgumentError, AttributeError):
+    """Also what Accelerate raises."""
+
+
 class DeviceLoader:
     """The loop that both loaders share. It reads one step ahead, because Accelerate must know which is the last."""
 
     base_dataloader: Any
     iteration: int
-    remainder: int
     skip_batches: int
+    use_stateful_dataloader: bool
     _non_blocking: bool
     origin: Any = None
     """For a result of `skip_first_batches`: the loader whose epoch it finishes."""
@@ -45,10 +50,26 @@ class DeviceLoader:
         return Position(self.base_dataloader, 1)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.position.state_dict(self.iteration)
+        self._require_stateful()
+        return self.save_position()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.iteration = self.position.load_state_dict(state_dict, self.iteration)
+        self._require_stateful()
+        self.load_position(state_dict)
+
+    def save_position(self) -> dict[str, Any]:
+        return self.position.state_dict(self.iteration)
+
+    def load_position(self, state: dict[str, Any]) -> None:
+        """A loader that is not stateful takes only the epoch and its shuffle, and leaves skipping to the script."""
+        self.iteration = self.position.load_state_dict(state, self.iteration)
+
+    def _require_stateful(self) -> None:
+        if not self.use_stateful_dataloader:
+            raise _NotStatefulError(
+                "This loader keeps no state. Pass dataloader_config=DataLoaderConfiguration("
+                "use_stateful_dataloader=True), or resume with skip_first_batches()."
+            )
 
     def __iter__(self: Any) -> Iterator[Any]:
         move = isinstance(self, DataLoaderDispatcher) or self.device is not None
@@ -93,14 +114,16 @@ class DeviceShard(DeviceLoader, DataLoaderShard):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return (DeviceShard, *super().__reduce__()[1:])
 
+    @property
+    def total_batch_size(self) -> Any:
+        # Older releases cannot tell it once batches are skipped, and would then keep the last step's fillers.
+        return super().total_batch_size if self.origin is None else self.origin.total_batch_size
+
     def _begin(self) -> None:
         # The shares of ranks that shuffle differently would overlap.
         generator = self.synchronized_generator
         generators.share([kind for kind in self.shared_generators if generator or kind != "generator"], generator)
         self.begin()
-        if self.origin is not None and self.remainder >= 0:
-            # Older releases lose the number of ranks when they skip, and would count the last step's fillers wrongly.
-            self.remainder = self.origin.total_dataset_length % self.origin.total_batch_size
 
     def _read(self) -> Iterator[_Read]:
         for batch in self.base_dataloader:

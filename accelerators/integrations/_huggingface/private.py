@@ -5,6 +5,9 @@ from __future__ import annotations
 from accelerators.integrations._private import Private
 
 _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
+_COLLECTIVES = ("gather", "gather_object", "broadcast", "broadcast_object_list", "reduce", "pad_across_processes")
+_GENERATORS = ("set_seed", "synchronize_rng_state", "synchronize_rng_states")
+_OTHER_UTILS = ("send_to_device", "extract_model_from_parallel", "save")
 
 TABLE = (
     # state.py fills in the process-wide state, which has no extension point.
@@ -19,7 +22,11 @@ TABLE = (
     # Two options of a prepared loader.
     Private("accelerate.data_loader:DataLoaderShard.__init__", uses=("_drop_last", "_non_blocking")),
     Private("accelerate.data_loader:DataLoaderDispatcher.__init__", uses=("_drop_last", "_non_blocking")),
-    # The methods that must go on calling the functions that functions.py redirects.
+    # The public functions whose bodies functions.py replaces, and the methods that must go on calling them.
+    *(Private(f"accelerate.utils:{name}") for name in (*_COLLECTIVES, *_GENERATORS, *_OTHER_UTILS)),
+    Private("accelerate.data_loader:prepare_data_loader"),
+    Private("accelerate.data_loader:skip_first_batches"),
+    Private("accelerate.local_sgd:LocalSGD.__init__"),
     Private("accelerate:Accelerator.gather", uses=("gather",)),
     Private("accelerate:Accelerator.gather_for_metrics", uses=("gather", "gather_object")),
     Private("accelerate:Accelerator.reduce", uses=("reduce",)),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -68,6 +68,17 @@ def shard(module: torch.nn.Module, device: Device, options: Mapping[str, Any]) -
     return model
 
 
+def refuse_local_sgd(
+    stock: Callable[..., None], self: Any, accelerator: Any, model: Any, local_sgd_steps: int, enabled: bool = True
+) -> None:
+    if enabled and accelerator.num_processes > 1 and is_sharded(model):
+        raise ArgumentError(
+            "LocalSGD averages the ranks' parameters, but in a sharded model those are different parts of it. "
+            "Drop LocalSGD or shard=."
+        )
+    stock(self, accelerator, model, local_sgd_steps, enabled)
+
+
 def follow_shards(optimizer: torch.optim.Optimizer) -> None:
     """Point an optimizer that was built before `shard` at the shards, and cut its state as they are cut."""
     for group in optimizer.param_groups:
@@ -106,18 +117,7 @@ def clip_norm(device: Device, parameters: list[torch.Tensor], max_norm: float, o
         norms = [torch.linalg.vector_norm(gradient, order) for gradient in gradients]
         whole = [getattr(norm, "full_tensor", norm.float)().float() for norm in norms]
         total: torch.Tensor = torch.linalg.vector_norm(torch.stack(whole), order)
-        _scale(gradients, (max_norm / (total + 1e-6)).clamp(max=1.0))
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        for gradient in gradients:
+            gradient.mul_(factor)
     return total
-
-
-def spread_overflow(device: Device, model: torch.nn.Module) -> None:
-    """Make an overflow in one rank's shards show in all, so that every rank's scaler skips the step."""
-    if any(map(is_sharded, model.parameters())):
-        one_or_nan = device.clip_grad_norm(model, float("inf")) * 0 + 1
-        _scale((parameter.grad for parameter in model.parameters() if parameter.grad is not None), one_or_nan)
-
-
-@torch.no_grad()
-def _scale(gradients: Iterable[torch.Tensor], factor: torch.Tensor) -> None:
-    for gradient in gradients:
-        gradient.mul_(factor)
