@@ -1,8 +1,5 @@
-"""One rank of the job behind test_accelerate.py and test_transformers.py. It reports, and they judge."""
+"""One rank of the job behind test_accelerate.py. It reports, and the tests judge."""
 
-import copy
-import dataclasses
-import json
 import sys
 from pathlib import Path
 
@@ -11,12 +8,11 @@ import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import GPT2LMHeadModel, TrainerCallback
+from transformers import GPT2LMHeadModel
 
 import accelerators
 from accelerators.integrations.accelerate import create_accelerator
-from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
-from support.tiny_models import ROWS, TOKENS, Bigram, labelled, rows_per_step, tiny_gpt2, train_by_hand, weights_of
+from support.tiny_models import TOKENS, Bigram, tiny_gpt2, weights_of
 
 FOLDER = Path(sys.argv[1])
 LARGE = 2**24 + 1  # The first integer that float32 rounds.
@@ -197,132 +193,12 @@ def accelerate_mistakes():
     return found
 
 
-class Recorder(TrainerCallback):
-    def on_substep_end(self, *args, **kwargs):
-        events.append("substep")
-
-    def on_pre_optimizer_step(self, *args, **kwargs):
-        events.append("update")
-
-    def on_optimizer_step(self, *args, **kwargs):
-        events.append("updated")
-
-
-def arguments(name, **options):
-    common = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "disable_tqdm": True}
-    return DeviceArguments(str(FOLDER / name), learning_rate=0.1, lr_scheduler_type="constant", **common, **options)
-
-
 def pretrained():
     """Loading also turns Hub kernels on, which `train()` then chooses again for the model's device."""
     with group.main_first():
         if group.rank == 0:
             tiny_gpt2().save_pretrained(FOLDER / "pretrained")
     return GPT2LMHeadModel.from_pretrained(FOLDER / "pretrained")
-
-
-def gpt2_by_hand(rows_per_rank):
-    """The reference: both ranks' rows, in this process alone and on the CPU.
-
-    It is made here because importing transformers beside torch_xla writes variables, which would reach later tests.
-    """
-
-    def batch(rows):
-        return torch.utils.data.default_collate([labelled(row) for row in rows])
-
-    model, steps = tiny_gpt2(), rows_per_step(rows_per_rank, 4)
-    history = train_by_hand(model, steps, loss=lambda model, rows: model(**batch(rows)).loss, max_norm=0.5, lr=0.1)
-    evaluated = batch(range(7))
-    logits = model(**evaluated).logits.detach()
-    return {"weights": weights_of(model), "logs": history, "logits": logits, "labels": evaluated["labels"]}
-
-
-def trainer_training():
-    rows, predictions = [], []
-
-    def collate(items):
-        if trainer.is_in_train and trainer.model.training:
-            rows.extend(int(item["input_ids"][0]) for item in items)
-        return torch.utils.data.default_collate(items)
-
-    updates = {"optim": "sgd", "num_train_epochs": 1, "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
-    upkeep = {"logging_steps": 1, "eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
-    args = arguments("training", **updates, **upkeep)
-    data = [labelled(row) for row in range(ROWS)]
-    trainer = DeviceTrainer(
-        pretrained(),
-        args,
-        collate,
-        train_dataset=data,
-        eval_dataset=data[:7],
-        compute_metrics=lambda result: predictions.append(result) or {},
-        callbacks=[Recorder()],
-    )
-    trainer.evaluate()  # Afterwards Accelerate takes the model for prepared, and would not share its gradients.
-    trainer.model.train()
-    events.clear()
-    trainer.train()
-    marks = list(events)
-    if args.should_save:
-        trainer.save_model()
-    group.barrier()
-    return {
-        "events": marks,
-        "state": (args.process_index, args.world_size, args.device.type),
-        "devices": {parameter.device.type for parameter in trainer.model.parameters()},
-        "rows": rows,
-        "weights": weights_of(trainer.model),
-        "logs": [(entry["loss"], entry["grad_norm"]) for entry in trainer.state.log_history if "loss" in entry],
-        "logits": torch.tensor(predictions[-1].predictions),
-        "labels": torch.tensor(predictions[-1].label_ids),
-        "reference": gpt2_by_hand(group.all_gather_object(rows)),
-        "loaded": weights_of(GPT2LMHeadModel.from_pretrained(args.output_dir)),
-    }
-
-
-def trainer_resume():
-    def train(name, checkpoint=None):
-        model = tiny_gpt2(dropout=0.3)
-        model.transformer.h[0].mlp.c_fc.register_forward_hook(lambda _, __, out: passes.append(out.dtype))
-        args = arguments(name, max_steps=3, save_steps=1, bf16=True, activation_checkpointing=True)
-        trainer = DeviceTrainer(model, args, train_dataset=[labelled(row) for row in range(8)])
-        trainer.train(checkpoint and str(FOLDER / "whole" / checkpoint))
-        return weights_of(trainer.model)
-
-    passes = []
-    whole = train("whole")
-    return {
-        "passes": list(passes),
-        "whole": whole,
-        "within_epoch": train("within", "checkpoint-1"),
-        "between_epochs": train("between", "checkpoint-2"),
-    }
-
-
-def trainer_mistakes():
-    class Bypassing(DeviceTrainer):
-        def compute_loss(self, model, inputs, **options):
-            return self.model(inputs["tokens"])
-
-    data = [{"tokens": row} for row in TOKENS]
-    trainer = Bypassing(Bigram(), arguments("unused", max_steps=1, optim="sgd"), train_dataset=data)
-    found = {"bypassed": attempt(trainer.train)}
-    trainer = DeviceTrainer(Bigram(), arguments("unused"), train_dataset=data)
-    accelerate.PartialState().num_processes = 1
-    return found | {"world_size": attempt(trainer.train)}
-
-
-def trainer_arguments():
-    args = arguments("unused", device=device.name.upper())
-    copies = [copy.deepcopy(args), dataclasses.replace(args, seed=1)]
-    with args.main_process_first(local=False):
-        came_first = not (FOLDER / "first trainer").exists()
-        (FOLDER / "first trainer").touch()
-    return {
-        "copies": [each.device for each in copies] == [device.torch_device] * 2,
-        "json": json.loads(copies[1].to_json_string())["device"] == device.name,
-        "came_first": came_first,
-    }
 
 
 accelerators.register(Plugin())
@@ -339,10 +215,6 @@ SCENARIOS = (
     accelerate_resume,
     accelerate_pretrained,
     accelerate_mistakes,
-    trainer_training,
-    trainer_resume,
-    trainer_mistakes,
-    trainer_arguments,
 )
 report = {scenario.__name__: scenario() for scenario in SCENARIOS}
 report |= {"device": device.name, "launcher_rank": group.ranks.rank}

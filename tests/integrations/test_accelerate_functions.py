@@ -15,8 +15,7 @@ from support.tiny_models import TOKENS, Bigram, train_by_hand, weights_of
 pytestmark = [pytest.mark.frameworks, pytest.mark.floor]
 
 LARGE = 2**24 + 1  # The first integer that float32 rounds.
-OTHERS = ["cpu", "trn2-native", "gaudi3-eager", "tpu-v4-xla"]
-everywhere = on_accelerate_ranks("trn1-xla", full=["gaudi2-lazy", *OTHERS])
+everywhere = on_accelerate_ranks("cpu", "trn1-xla", full=["gaudi2-lazy", "gaudi3-eager", "trn2-native", "tpu-v4-xla"])
 
 
 @everywhere
@@ -111,12 +110,15 @@ def reduce_before_during_and_after():
 
     signature, _ = inspect.signature(reduce), PartialState(cpu=True)
     found = [scaled()]
-    fresh_accelerator()
-    found.append(scaled())
-    PartialState._reset_state()
-    PartialState(cpu=True)
-    return [*found, scaled()], inspect.signature(reduce) == signature
+    for last in (False, True):
+        accelerator = fresh_accelerator()
+        if last:
+            accelerator.end_training()
+        PartialState._reset_state()  # As building a plain TrainingArguments does.
+        PartialState(cpu=True)
+        found.append(scaled())
+    return found, inspect.signature(reduce) == signature
 
 
-def test_a_function_that_was_imported_first_is_ours_only_while_the_state_is():
+def test_a_function_that_was_imported_first_is_ours_until_training_ends():
     assert forked(reduce_before_during_and_after, env={"USE_TORCH_XLA": "0"}) == ([1, 2, 1], True)

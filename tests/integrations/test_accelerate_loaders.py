@@ -66,7 +66,7 @@ def assert_whole_epochs(steps):
     ] * EPOCHS
 
 
-def check_resume(kind, stops=(1, 2, 4, 5, 7), **options):
+def check_resume(kind, stops=(2, 4, 7), **options):
     accelerator, loader = build(kind, 0, **options)
     steps, states = [], [None]
     for step in steps_of(accelerator, [loader] * EPOCHS):

@@ -71,9 +71,7 @@ def held(tensors):
     return sum(getattr(each, "to_local", each.detach)().numel() for each in tensors)
 
 
-@pytest.mark.floor
-@on_accelerate_ranks("cpu", "trn1-xla", full=["gaudi3-eager", "trn2-native", "tpu-v4-xla"])
-def test_a_sharded_llama_trains_evaluates_generates_and_saves_as_one_process(group, tmp_path):
+def check_llama(group, tmp_path):
     from transformers import AutoModelForCausalLM
 
     reference, expected = by_hand()
@@ -113,6 +111,16 @@ def test_a_sharded_llama_trains_evaluates_generates_and_saves_as_one_process(gro
     assert_same_state(AutoModelForCausalLM.from_pretrained(tmp_path / "own").state_dict(), reference, 1e-4)
 
 
+@pytest.mark.parametrize(
+    "job",
+    accelerate_jobs(
+        "cpu", "gaudi3-eager", "trn1-xla", full=["trn2-native", "tpu-v4-xla"], floor=["cpu", "trn2-native"]
+    ),
+)
+def test_a_sharded_llama_trains_evaluates_generates_and_saves_as_one_process(job, tmp_path):
+    job.run(check_llama, tmp_path=tmp_path)
+
+
 def save_after_one_step(folder, shard):
     run = Run(llama(), shard)
     run.accelerator.save_state(folder)  # To be overwritten.
@@ -127,8 +135,9 @@ def resume_after_one_step(group, folder, shard):
     run.assert_weights(group, by_hand()[0])
 
 
-@pytest.mark.floor
-@pytest.mark.parametrize("job", accelerate_jobs("cpu", "trn1-xla", full=["gaudi3-eager", "trn2-native"]))
+@pytest.mark.parametrize(
+    "job", accelerate_jobs("cpu", "gaudi3-eager", full=["trn1-xla", "trn2-native"], floor=["cpu", "trn2-native"])
+)
 @pytest.mark.parametrize("sharded", [True, False], ids=["sharded", "whole"])
 def test_a_state_resumes_on_another_device_world_size_and_layout(job, sharded, tmp_path):
     alone = accelerate_job("cpu", 1)
@@ -221,7 +230,8 @@ def test_other_ways_to_arrive_at_a_sharded_model(device, group, how, tmp_path):
     accelerator.save(reference.state_dict(), tmp_path / "file")
     group.barrier()
     if "meta" in how:
-        module.to("meta").head.weight = module.embedding.weight
+        module.to("meta")
+        module.head.weight = module.embedding.weight
     module = {"by the script": device.shard, "moved first": device.to}.get(how, lambda same: same)(module)
     optimizers = [torch.optim.Adagrad(each.parameters(), initial_accumulator_value=0.5) for each in (reference, module)]
     model, optimizer = accelerator.prepare(module, optimizers[1])

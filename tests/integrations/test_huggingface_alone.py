@@ -1,4 +1,4 @@
-"""The Hugging Face adapters in a world of one: options, refusals and what needs no second rank."""
+"""The Accelerate adapter in a world of one: options, refusals and what needs no second rank."""
 
 import json
 
@@ -7,22 +7,21 @@ import pytest
 from support.scripts import run_script
 from support.tiny_models import with_support
 
-pytestmark = pytest.mark.frameworks
+pytestmark = [pytest.mark.frameworks, pytest.mark.floor]
 
 SCRIPT = """
-import copy, dataclasses, json, os, pickle, sys, warnings
+import copy, json, os, pickle, sys, warnings
 from unittest import mock
 
 import torch
 from accelerate.state import AcceleratorState
-from transformers import HfArgumentParser, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainingArguments
+from transformers import TrainingArguments
 
 from accelerators import AcceleratorError, get_device
 from accelerators.integrations.accelerate import create_accelerator
-from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
-from support.tiny_models import TOKENS, Bigram, labelled, tiny_gpt2
+from support.tiny_models import TOKENS, Bigram
 
-found, device, data = {}, get_device(), [labelled(row) for row in range(4)]
+found, device = {}, get_device()
 
 def fresh(*args, **options):
     AcceleratorState._reset_state()
@@ -41,7 +40,7 @@ def with_variable(name):
 
 def after_plain_arguments():
     accelerator = fresh()
-    TrainingArguments()
+    TrainingArguments("unused")
     accelerator.prepare(Bigram())
 
 found["refusals"] = {source: refusal(source) for source in json.loads(sys.argv[1])}
@@ -61,28 +60,13 @@ torch.nn.init.zeros_(clone.embedding.weight)
 found["copy_is_separate"] = clone(TOKENS).item() != model(TOKENS).item()
 found["pickled"] = str(pickle.loads(pickle.dumps(fresh())).device)
 
-(args,) = HfArgumentParser(DeviceArguments).parse_args_into_dataclasses(["--device", "cpu", "--max_steps", "1"])
-found["parsed"] = [args.to_dict()["device"], str(args.device), args.world_size, args.optim.value]
-
-@dataclasses.dataclass
-class Arguments(DeviceArguments, Seq2SeqTrainingArguments): pass
-class Trainer(DeviceTrainer, Seq2SeqTrainer): pass
-found["mixed_in"] = Trainer(tiny_gpt2(), Arguments(max_steps=1), train_dataset=data).train().global_step
-
-found["compilers"] = []
-with mock.patch.object(device, "compile", lambda model, **options: found["compilers"].append(options) or model):
-    for options in ({"torch_compile": True}, {"torch_compile_backend": "eager"}):
-        DeviceTrainer(tiny_gpt2(), DeviceArguments(**options), eval_dataset=data).evaluate()
-
 with mock.patch.object(type(device), "dry_run", True), warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    trainer = DeviceTrainer(tiny_gpt2(), DeviceArguments("dry", max_steps=1, save_steps=1), train_dataset=data)
-    trainer.train()
-    trainer.save_model()
-    trainer.accelerator.save_state("dry/state")
-    trainer.accelerator.save_model(trainer.model, "dry/model")
-    trainer.accelerator.save({}, "dry/object")
-found["dry"] = [os.listdir("dry"), sum("was not written" in str(each.message) for each in caught)]
+    accelerator = fresh()
+    accelerator.save_state("dry/state")
+    accelerator.save_model(accelerator.prepare(Bigram()), "dry/model")
+    accelerator.save({}, "dry/object")
+found["dry"] = [os.path.exists("dry"), sum("was not written" in str(each.message) for each in caught)]
 print(json.dumps(found))
 """
 
@@ -94,12 +78,6 @@ REFUSALS = {
     "with_variable('ACCELERATE_USE_DEEPSPEED')": "ACCELERATE_USE_DEEPSPEED is set",
     "fresh().reduce(torch.ones(1), 'average')": "no reduction 'average'",
     "after_plain_arguments()": "Use DeviceArguments instead",
-    "DeviceArguments(device='cuda')": "cuda is unusable",
-    "DeviceArguments(device=0)": "with a device's name",
-    "DeviceArguments(fsdp=True)": "fsdp is set",
-    "DeviceArguments(ddp_backend='nccl')": "cpu needs gloo",
-    "DeviceTrainer(Bigram(), TrainingArguments())": "Build DeviceArguments instead",
-    "DeviceTrainer(Bigram(), device='cuda')": "cuda is unusable",
 }
 
 
@@ -125,17 +103,5 @@ def test_prepared_objects_can_be_copied(found):
     assert found["pickled"] == "cpu"
 
 
-def test_the_device_is_a_command_line_option(found):
-    assert found["parsed"] == ["cpu", "cpu", 1, "adamw_torch"]
-
-
-def test_the_classes_mix_into_other_trainers(found):
-    assert found["mixed_in"] == 1
-
-
-def test_the_device_chooses_the_compiler_unless_one_is_named(found):
-    assert found["compilers"] == [{}, {"backend": "eager"}]
-
-
 def test_a_dry_run_writes_nothing_and_says_so(found):
-    assert found["dry"] == [[], 5]
+    assert found["dry"] == [False, 3]

@@ -1,5 +1,7 @@
 """Ranks that the tests of the Accelerate adapter share, and a new accelerator for each test."""
 
+import pytest
+
 from support.ranks import Job, jobs, on_ranks
 
 # The variable also keeps these ranks apart from other tests', since the adapter changes Accelerate for good.
@@ -10,8 +12,12 @@ def accelerate_job(preset="cpu", world_size=None):
     return Job(preset, world_size, **_OPTIONS)
 
 
-def accelerate_jobs(*presets, **options):
-    return jobs(*presets, **options, **_OPTIONS)
+def accelerate_jobs(*presets, floor=(), **options):
+    """Those in `floor` also run with the oldest frameworks."""
+    return [
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id in floor)])
+        for each in jobs(*presets, **options, **_OPTIONS)
+    ]
 
 
 def on_accelerate_ranks(*presets, **options):

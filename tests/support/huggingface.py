@@ -1,4 +1,4 @@
-"""One job per machine trains with both Hugging Face adapters."""
+"""One job per machine runs the Accelerate adapter as a script does, from its first import to its exit."""
 
 import functools
 import tempfile
@@ -29,6 +29,7 @@ MACHINES = [
         name,
         marks=[pytest.mark.xdist_group(f"huggingface-{name}")]
         + [pytest.mark.xla] * name.endswith("xla")
+        + [pytest.mark.floor] * (name != "trn2-native")
         + [pytest.mark.full] * (name in _ON_DEMAND),
     )
     for name in DEVICES

@@ -2,7 +2,7 @@
 
 Scripts and libraries bind them with `from accelerate.utils import gather`, often before this adapter is imported, so
 replacing a module's attribute would miss them. Each function object gets a new body instead. It runs Accelerate's own
-whenever the process-wide state is not ours.
+again once training has ended and Accelerate has built another state.
 """
 
 from __future__ import annotations

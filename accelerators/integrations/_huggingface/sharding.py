@@ -90,7 +90,7 @@ def follow_shards(optimizer: torch.optim.Optimizer) -> None:
                 # Adagrad fills its state when it is built, and on meta that has left no values.
                 start = group.get("initial_accumulator_value", 0)
                 state |= {
-                    key: torch.full_like(value, start, device="cpu")
+                    key: torch.full_like(value, start if value.dim() else 0, device="cpu")
                     for key, value in state.items()
                     if torch.is_tensor(value) and value.is_meta
                 }

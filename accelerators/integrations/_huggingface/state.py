@@ -24,6 +24,7 @@ _REMEDY = (
 )
 
 _group: Group | None = None
+_is_training = False
 
 
 class _ResetError(RendezvousError, AttributeError):
@@ -59,9 +60,9 @@ def refuse_sharding(options: Mapping[str, Any]) -> None:
 
 def join(device: Device, timeout: timedelta | float = 1800) -> Group:
     """Start the device and its group, and make them Accelerate's."""
-    global _group
+    global _group, _is_training
     group = device.init_process_group(timeout=timeout)
-    if group is not _group or _mismatch(PartialState._shared_state, group):
+    if group is not _group or not _is_filled_in() or _mismatch(PartialState._shared_state, group):
         AcceleratorState._reset_state(reset_partial_state=True)
         # Instances share their attributes, so the last two also reach Accelerate's free functions.
         _UndetectedState(cpu=True).__dict__.update(
@@ -75,14 +76,17 @@ def join(device: Device, timeout: timedelta | float = 1800) -> Group:
             wait_for_everyone=_barrier,
             destroy_process_group=_close,
         )
-    _group = group
+    _group, _is_training = group, True
     return group
 
 
 def is_ours() -> bool:
-    """False before `join`, and once Accelerate has built another state. Some installations have one for each thread."""
-    shared = PartialState._shared_state
-    return _group is not None and (not shared or shared.get("wait_for_everyone") is _barrier)
+    """True from `join` to `end_training`, even if something replaces the state, and then until there is a new one."""
+    return _is_training or (_group is not None and _is_filled_in())
+
+
+def _is_filled_in() -> bool:
+    return PartialState._shared_state.get("wait_for_everyone") is _barrier
 
 
 def started_group() -> Group | None:
@@ -104,7 +108,7 @@ def verify(state: AcceleratorState) -> None:
     try:
         _ = state.distributed_type
     except AttributeError as reset:
-        raise _ResetError(f"{reset} Call create_accelerator() again.") from None
+        raise _ResetError(f"{reset} {_REMEDY}") from None
     if error := _mismatch(vars(state), group):
         raise error
 
@@ -135,4 +139,6 @@ def _barrier() -> None:
 
 
 def _close(group: object = None) -> None:
+    global _is_training
+    _is_training = False
     current_group().close()
