@@ -33,6 +33,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
     parser.add_argument("--steps", type=int, default=100, help="the step to stop at")
     parser.add_argument("--batch-size", type=int, default=4, help="sequences in a step, on each rank")
+    parser.add_argument("--learning-rate", type=float, default=5e-5, metavar="RATE")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
     parser.add_argument("--held-out", type=int, default=32, metavar="SEQUENCES", help="how many to evaluate on")
     parser.add_argument("--checkpoint", metavar="FOLDER", help="where to keep the run, and to go on from")
@@ -91,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         held_out = device.loader(DataLoader(rows[: options.held_out], options.batch_size))
         loader = device.loader(DataLoader(rows[options.held_out :], options.batch_size, shuffle=True, drop_last=True))
         model = load_model(device, folder, options.shard)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=options.learning_rate)
         device.manual_seed(group.rank)  # Each rank drops other units.
 
         state = {"model": model, "optimizer": optimizer, "loader": loader}

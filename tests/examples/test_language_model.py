@@ -32,6 +32,7 @@ def folder(tmp_path):
 def train(folder, preset, world_size, *more):
     """The device's name, and the held-out loss by step."""
     options = ["--text", "text.txt", "--length", 16, "--batch-size", 2 // world_size, "--held-out", 2, *more]
+    options += ["--learning-rate", 3e-4]  # At the default rate, bfloat16 rounds most of a single update away.
     started = start_script_ranks(
         SCRIPT, [ENV] * world_size, *options, preset=preset, cwd=folder, preload="transformers"
     )
