@@ -172,9 +172,18 @@ class BaseDevice(ABC):
         """Start torch.distributed's default group on that store."""
         import torch.distributed as dist
 
-        dist.init_process_group(
-            self.distributed_backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout
-        )
+        from accelerators.distributed.transport.communicator import connect_gloo
+
+        def start() -> None:
+            dist.init_process_group(
+                self.distributed_backend, store=store, rank=ranks.rank, world_size=ranks.world_size, timeout=timeout
+            )
+
+        # A vendor's backend must start on this thread, which has the device.
+        if self.distributed_backend == "gloo":
+            connect_gloo(start, timeout)
+        else:
+            start()
 
     def bind_thread(self, placement: Placement) -> None:
         """Make the device the calling thread's current one."""

@@ -38,7 +38,7 @@ def attempts(seconds: float) -> Iterator[None]:
 
 
 def call_with_deadline(function: Callable[[], T], seconds: float) -> T:
-    """Call into torch's store from a thread, since it neither sees signals nor always keeps its own deadline."""
+    """Call into torch's store or gloo from a thread, since they neither see signals nor always keep their deadline."""
     outcome: queue.SimpleQueue[tuple[T] | Exception] = queue.SimpleQueue()
 
     def call() -> None:

@@ -241,7 +241,7 @@ def test_two_nodes_with_ipv6_only(two_nodes, interface):
     for node, enter in enumerate(two_nodes):
         for command in ("address flush dev eth0", f"address add fd00:77::{node + 1}/64 dev eth0 nodad"):
             run([*enter, "ip", *command.split()]).check()
-    script = "import accelerators as a; print(a.get_device().init_process_group(timeout=10).all_reduce(1))"
+    script = "import accelerators as a; print(a.get_device().init_process_group(timeout=5).all_reduce(1))"
     env = {"WORLD_SIZE": 2, "MASTER_ADDR": "fd00:77::1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": interface}
     nodes = wait_all([Process([*enter, *python(script)], env | {"RANK": r}) for r, enter in enumerate(two_nodes)])
     for node in nodes:
@@ -249,6 +249,8 @@ def test_two_nodes_with_ipv6_only(two_nodes, interface):
             assert node.json() == 2
         else:
             assert "the fault is in the network" in node.stderr and "is unusable" not in node.stderr.splitlines()[-1]
+    if interface:  # One rank is refused at once. The other only listens, and gloo would let it overrun.
+        assert any("gloo was still connecting after 5 s" in node.stderr for node in nodes)
 
 
 def test_a_cut_link_is_reported_on_both_sides(two_nodes, tmp_path):

@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from accelerators._utils.timeouts import call_with_deadline
 from accelerators.dtypes import DTypePolicy
 from accelerators.protocol import Device
 
+T = TypeVar("T")
+
 _UNUSED_TAG = 2**30 + 1
+_SECONDS_FOR_OWN_ERROR = 3
 _SMALL_BYTES = 4096
 _SIGNAL_INTERVAL = timedelta(seconds=0.25)
 
@@ -125,7 +129,7 @@ class GlooCommunicator(Communicator):
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(DTypePolicy(), rank, size)
         try:
-            self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+            self.gloo: Any = connect_gloo(lambda: dist.ProcessGroupGloo(store, rank, size, timeout), timeout)
         except RuntimeError as error:
             raise BackendError from error
 
@@ -152,6 +156,14 @@ def _start(operation: Callable[[torch.Tensor, Any], Any], flat: torch.Tensor, ar
         return Pending(operation(flat, argument) if flat.numel() else None)
     except RuntimeError as error:
         raise BackendError from error
+
+
+def connect_gloo(connect: Callable[[], T], timeout: timedelta) -> T:
+    """A gloo rank that no peer can reach would wait for several times its timeout."""
+    try:
+        return call_with_deadline(connect, timeout.total_seconds() + _SECONDS_FOR_OWN_ERROR)
+    except TimeoutError:
+        raise dist.DistNetworkError(f"gloo was still connecting after {timeout.total_seconds():g} s") from None
 
 
 def abort_gloo(gloo: Any) -> None:
