@@ -40,9 +40,8 @@ def reference(tmp_path_factory):
     ],
 )
 def test_the_weights_of_one_cpu_process_and_an_exact_resume(preset, world_size, reference, tmp_path):
-    for rank in run_script_ranks(RUNS, [{}] * world_size, preset=preset, cwd=tmp_path):
-        rank.check()
-    assert "step 3:" not in rank.stdout, "only rank 0 prints"
+    ranks = [rank.check() for rank in run_script_ranks(RUNS, [{}] * world_size, preset=preset, cwd=tmp_path)]
+    assert sum("step 3:" in rank.stdout for rank in ranks) == 1, "only the main rank prints"
     torch.testing.assert_close(weights(tmp_path / "plain.pt"), reference)
     unbroken = weights(tmp_path / "unbroken.pt")
     # DDP lays out its first step's buckets differently, which from three ranks on changes the order of gloo's sums.
