@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -106,11 +107,14 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> torch.Tensor:
-        if self._shard is None or float(norm_type) != 2:
+        if self._shard is None or float(norm_type) not in (2, math.inf):
             norm = super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
             return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
         self.precision.unscale_gradients(optimizer)
-        norm = sharding.clip(self._device, optimizer, max_norm)
+        if float(norm_type) == 2:
+            norm = sharding.clip(self._device, optimizer, max_norm)
+        else:
+            norm = sharding.clip_by_largest(self._job.group, optimizer, max_norm)
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
                 "The gradients' norm is non-finite, so they cannot be clipped. To go on, pass error_if_nonfinite=False."

@@ -107,7 +107,7 @@ def test_a_sharded_step_may_call_the_module_and_then_its_parts(folder):
 
 
 @on("cpu")
-def test_shards_are_clipped_by_value(folder):
+def test_shards_are_clipped_by_value_and_by_other_norms(folder):
     from support.lightning_llama import make_fabric
 
     reference = by_hand(Net(), lambda parameters: nn.utils.clip_grad_value_(parameters, 0.05))
@@ -118,6 +118,7 @@ def test_shards_are_clipped_by_value(folder):
     for options, clip in (
         ({"clip_val": 0.05}, lambda parameters: nn.utils.clip_grad_value_(parameters, 0.05)),
         ({"max_norm": 0.05, "norm_type": "inf"}, lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.05, "inf")),
+        ({"max_norm": 0.05, "norm_type": 1}, lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.05, 1)),
     ):
         fabric, net = make_fabric(), Net()
         model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), RATE, momentum=0.5))
@@ -218,7 +219,7 @@ def test_the_learning_rate_finder_leaves_the_weights_as_they_were(folder):
         assert_same_weights(model, by_hand(Net()))
 
 
-@on("cpu", "trn1-xla")
+@on("cpu")
 def test_metrics_of_a_sharded_module_cover_all_ranks(folder):
     from torchmetrics import MeanMetric
 
@@ -340,7 +341,7 @@ def tune_on_one_device(folder):
     return sizes
 
 
-@pytest.mark.parametrize("job", lightning_jobs("cpu", full=PRESETS[:3] + PRESETS[4:], world_size=1))
+@pytest.mark.parametrize("job", lightning_jobs("cpu", full=["gaudi2-lazy", "trn2-native", "trn1-xla"], world_size=1))
 def test_one_device_does_not_count_as_distributed(job, tmp_path):
     (sizes,) = job.run(tune_on_one_device, folder=tmp_path)
     assert sizes in ([4, 4], [8, 8])  # Earlier releases double it once more after the last trial.

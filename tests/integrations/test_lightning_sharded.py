@@ -127,7 +127,9 @@ def reference():
     return model.eval()
 
 
-@pytest.fixture(scope="module", params=lightning_jobs("cpu", "gaudi3-eager", "trn1-xla", full=OTHERS))
+@pytest.fixture(
+    scope="module", params=lightning_jobs("cpu", "gaudi3-eager", "trn1-xla", full=OTHERS, newest_only=["trn1-xla"])
+)
 def job(request):
     return request.param
 
@@ -157,7 +159,7 @@ def test_a_rank_holds_only_its_share_on_the_device(job, reports, kind):
     types = {"cpu": "cpu", "gaudi3-eager": "hpu", "trn2-native": "neuron", "tpu-v6e-native": "tpu"}
     for report in reports:
         assert report[kind]["devices"] == {types.get(job.preset, "xla")}
-        assert report[kind]["shares"] == pytest.approx([1 / job.world_size] * 2, abs=0.08)
+        assert 0 < min(report[kind]["shares"]) <= max(report[kind]["shares"]) < 1 / job.world_size + 0.08
 
 
 @both

@@ -53,11 +53,12 @@ NARROW_INT64 = {"gaudi2-lazy", "trn2-native", "trn1-xla"}
 _outcomes = {}
 
 
-def lightning_jobs(*presets, full=(), **options):
+def lightning_jobs(*presets, full=(), newest_only=(), **options):
     """`jobs` that import Lightning once, and run with its oldest release too."""
-    too_new = set(presets) & set(EAGER_PRESETS)  # For the torch beside which CI installs that release.
+    # CI installs that release beside a torch that is too old for the eager presets.
+    left_out = set(presets) & {*EAGER_PRESETS, *newest_only}
     return [
-        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id not in too_new)])
+        pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id not in left_out)])
         for each in jobs(*presets, full=full, preload="lightning", **options)
     ]
 
