@@ -88,6 +88,10 @@ def test_a_users_own_fields_and_constructors_are_kept():
         optim: str = "sgd"
         names: list[str] = dataclasses.field(default_factory=list)
 
+        def __post_init__(self):
+            self.bf16 = not self.use_cpu
+            super().__post_init__()
+
     @dataclasses.dataclass
     class Mine(adapter().DeviceArguments, Theirs):
         seed: int = 7
@@ -100,6 +104,7 @@ def test_a_users_own_fields_and_constructors_are_kept():
 
     mine = Mine("out", extra=2)
     assert (mine.learning_rate, mine.optim, mine.names, mine.seed, mine.extra) == (1e-6, "sgd", [], 7, 2)
+    assert (mine.bf16, mine.use_cpu, mine.dataloader_pin_memory) == (True, False, True)
     written = adapter().on_device(Written)("out", 0.1, device="CPU", shard=True)
     assert (written.beta, written.learning_rate, written.optim, written.shard) == (0.1, 1e-6, "sgd", True)
     assert written.to_dict()["device"] == "CPU"

@@ -67,14 +67,18 @@ def grpo(adapt, models, options):
 def sentences(adapt, models, options):
     import sentence_transformers as library
     from datasets import Dataset
+    from sentence_transformers.sentence_transformer.evaluation import EmbeddingSimilarityEvaluator
     from sentence_transformers.sentence_transformer.losses import CosineSimilarityLoss
     from sentence_transformers.sentence_transformer.modules import Dense
 
+    options |= {"per_device_eval_batch_size": 4}
     args = adapt(library.SentenceTransformerTrainingArguments)(**options)
     model = library.SentenceTransformer(str(models / "bert"), device="cpu")
     model.append(Dense(8, 3, init_weight=torch.arange(24.0).view(3, 8).sin(), init_bias=torch.zeros(3)))
     data = Dataset.from_dict({"first": TEXTS[:8], "second": TEXTS[8:16], "score": torch.linspace(0, 1, 8).tolist()})
-    return adapt(library.SentenceTransformerTrainer)(model, args, data, loss=CosineSimilarityLoss(model))
+    evaluator = EmbeddingSimilarityEvaluator(*(list(data[name])[:3] for name in data.column_names))
+    loss = CosineSimilarityLoss(model)
+    return adapt(library.SentenceTransformerTrainer)(model, args, data, data, loss, evaluator)
 
 
 def seq2seq(adapt, models, options):
@@ -111,7 +115,8 @@ def train(name, models, folder, world_size, checkpoint=None, **options):
         assert is_sharded(model) == options.get("shard", False)
     generated = trainer.predict(trainer.train_dataset[:4]).predictions.tolist() if name == "seq2seq" else None
     own = None if options.get("shard") else {key: each.cpu() for key, each in trainer.model.state_dict().items()}
-    return {"saved": opened(name, folder), "own": own, "generated": generated}
+    score = trainer.evaluate()["eval_pearson_cosine"] if name == "sentences" else 0
+    return {"saved": opened(name, folder), "own": own, "generated": generated, "score": score}
 
 
 def cases(usual):
@@ -141,6 +146,7 @@ def test_it_trains_resumes_and_saves_as_one_process_does(job, name, shard, model
         ):
             assert_same_weights(report["saved"], expected["saved"])
             assert report["generated"] == expected["generated"]
+            assert report["score"] == pytest.approx(expected["score"], abs=1e-3)
 
 
 DEFAULTS = {"trainers": ("sft", "dpo", "grpo"), "gaudi3-eager": ("grpo-sharded",), "trn1-xla": ("dpo",)}

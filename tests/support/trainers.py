@@ -9,7 +9,14 @@ import torch
 from support import sharding
 from support.ranks import Job, jobs, on_ranks
 
+
+def import_adapter():
+    return importlib.import_module("accelerators.integrations.transformers")
+
+
 OPTIONS = {"preload": "transformers", "env": {"HF_HUB_OFFLINE": "1", "DATASETS_VERBOSITY": "error"}}
+# With torchrun's mark, merely importing transformers starts a process group on trn1-xla.
+_RANKS = OPTIONS | {"env": OPTIONS["env"] | {"TORCHELASTIC_RUN_ID": "none", "GROUP_RANK": 0}, "setup": import_adapter}
 MARKS = [pytest.mark.frameworks, pytest.mark.xdist_group("transformers")]
 _ALONE = OPTIONS | {"world_size": 1, "env": OPTIONS["env"] | {"USE_TORCH_XLA": "0"}}
 if importlib.util.find_spec("torch_xla"):
@@ -29,7 +36,7 @@ def trainer_jobs(*presets, full=(), floor=True):
     old = {"cpu", "trn1-xla", *(set(full) - set(presets))} if floor else ()
     return [
         pytest.param(*each.values, id=each.id, marks=[*each.marks, *[pytest.mark.floor] * (each.id in old)])
-        for each in jobs(*presets, full=full, **OPTIONS)
+        for each in jobs(*presets, full=full, **_RANKS)
     ]
 
 

@@ -16,7 +16,7 @@ from transformers.training_args import OptimizerNames, ParallelMode
 from accelerators import ArgumentError, Device
 from accelerators.integrations._huggingface import sharding, state
 from accelerators.integrations._huggingface.accelerator import autocast_dtype
-from accelerators.integrations._transformers import fields, shard_option
+from accelerators.integrations._transformers import mixing, shard_option
 
 if TYPE_CHECKING:
     Shard = bool | dict[str, Any] | str | None
@@ -48,8 +48,25 @@ class _NameInDeviceOut:
         vars(args)["_device_name"] = name
 
 
+class _CheckedAsForTheCpu(TrainingArguments):
+    """Otherwise bfloat16 is refused on every device that transformers does not know."""
+
+    def __post_init__(self) -> None:
+        use_cpu, pins, stand_in = self.use_cpu, self.dataloader_pin_memory, object()
+        variables = {name: os.environ.get(name) for name in _LEAKED}
+        vars(self)["use_cpu"] = stand_in  # Not True, to which a deprecated option may set it.
+        try:
+            super().__post_init__()  # type: ignore[no-untyped-call]
+        finally:
+            self.use_cpu = use_cpu if self.use_cpu is stand_in else self.use_cpu
+            self.dataloader_pin_memory = pins and not self.use_cpu
+            for name, value in variables.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})
+
+
 @dataclass(repr=False)  # The inherited one hides tokens.
-class DeviceArguments(TrainingArguments):
+class DeviceArguments(_CheckedAsForTheCpu):
     """`TrainingArguments` that start the device and its process group.
 
     Attributes:
@@ -69,7 +86,8 @@ class DeviceArguments(TrainingArguments):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        fields.join_bases(cls, DeviceArguments)
+        mixing.join_dataclasses(cls, DeviceArguments)
+        mixing.keep_above_base(cls, _CheckedAsForTheCpu)
 
     def __post_init__(self) -> None:
         names = ("deepspeed", "fsdp", "parallelism_config")
@@ -78,8 +96,9 @@ class DeviceArguments(TrainingArguments):
         self._compiler_was_named = self.torch_compile_backend is not None
         # First, because the checks of the base class load vendor code, which must find its placement in force.
         _ = self._setup_devices
-        with self._checked_as_for_the_cpu():
-            super().__post_init__()  # type: ignore[no-untyped-call]
+        super().__post_init__()
+        if self.use_cpu and (device := self._setup_devices).type != "cpu":
+            raise ArgumentError(f'Another option asked for the CPU after {device} had started. Pass device="cpu".')
         vars(self.accelerator_config).pop("use_configured_state", None)  # The base class uses it up too.
         for precision in ("bf16", "fp16"):
             if getattr(self, precision):
@@ -125,23 +144,6 @@ class DeviceArguments(TrainingArguments):
         if group.world_size > 1:
             self.local_rank = group.local_rank  # Scripts test it against -1.
         return device
-
-    @contextmanager
-    def _checked_as_for_the_cpu(self) -> Iterator[None]:
-        """Otherwise bfloat16 is refused on every device that transformers does not know."""
-        use_cpu, pins, stand_in = self.use_cpu, self.dataloader_pin_memory, object()
-        variables = {name: os.environ.get(name) for name in _LEAKED}
-        vars(self)["use_cpu"] = stand_in
-        try:
-            yield
-        finally:
-            self.use_cpu = use_cpu if self.use_cpu is stand_in else self.use_cpu
-            self.dataloader_pin_memory = pins and not self.use_cpu
-            for name, value in variables.items():
-                os.environ.pop(name, None)
-                os.environ.update({} if value is None else {name: value})
-        if self.use_cpu and (device := self._setup_devices).type != "cpu":
-            raise ArgumentError(f'Another option asked for the CPU after {device} had started. Pass device="cpu".')
 
     def _check_shard(self) -> None:
         sharding.shard_options(state.current_group(), shard_option.parse(self.shard))

@@ -70,7 +70,12 @@ class Overrides(Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._shard(self.model, self.optimizer)
-        return super().evaluation_loop(*args, **kwargs)
+        output = super().evaluation_loop(*args, **kwargs)
+        # sentence-transformers goes on to scatter its evaluator's inputs, which some backends and all sharded models
+        # cannot take. With this flag, every rank runs the whole evaluator instead.
+        if getattr(self, "evaluator", None) and (is_sharded(self.model) or self._device.device_type != "cpu"):
+            self.is_fsdp_enabled = True
+        return output
 
     def store_flos(self) -> None:
         self.state.total_flos += current_group().all_reduce(float(self.current_flos))

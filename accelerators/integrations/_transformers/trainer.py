@@ -15,6 +15,7 @@ from transformers import Trainer, TrainingArguments
 
 from accelerators import ArgumentError, get_device
 from accelerators.integrations._transformers.arguments import DeviceArguments
+from accelerators.integrations._transformers.mixing import keep_above_base
 from accelerators.integrations._transformers.overrides import Overrides, load_models_on_the_host, require_ours
 
 T = TypeVar("T")
@@ -25,11 +26,7 @@ class DeviceTrainer(Overrides):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        parents = list(cls.__mro__[1:-1])
-        if parents.index(Overrides) + 1 < parents.index(Trainer):  # Another trainer has been mixed in.
-            parents.remove(Overrides)
-            parents.insert(parents.index(Trainer), Overrides)
-            cls.__bases__ = tuple(parents)
+        keep_above_base(cls, Overrides)
         if cls.__init__ is DeviceTrainer.__init__ and (theirs := _inits_after_ours(cls)[0]) is not Overrides.__init__:
             cls.__init__ = _with_signature_of(theirs, cls)  # type: ignore[method-assign]
 
@@ -51,6 +48,12 @@ class DeviceTrainer(Overrides):
             super().__init__(*values, **options)
         finally:
             vars(args).update(saved)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.is_fsdp_enabled = False  # `Overrides` sets it for the rest of the other trainer's method.
 
     def get_train_dataloader(self) -> Any:
         if not self.args.auto_find_batch_size:

@@ -1,8 +1,4 @@
-"""Joining dataclasses so that each field keeps the default of the class that declared it.
-
-A dataclass passes on all its fields, inherited ones too. So of two subclasses of `TrainingArguments`, the first would
-silently put back every default that the second has changed, such as the learning rate.
-"""
+"""Mixing our classes into another library's, so that it keeps its defaults and its overrides."""
 
 from __future__ import annotations
 
@@ -21,8 +17,21 @@ class _Declared:
     """A first base whose fields `dataclass` reads last, so that they win."""
 
 
-def join_bases(cls: type, ours: type) -> None:
-    """Put one dataclass between a class and its bases. Then the class is right with or without its own decorator."""
+def keep_above_base(cls: type, overrides: type) -> None:
+    """Move `overrides` behind the classes that were mixed in, which then wrap its methods as they wrap its base's."""
+    parents, base = list(cls.__mro__[1:-1]), overrides.__bases__[0]
+    if parents.index(overrides) + 1 < parents.index(base):
+        parents.remove(overrides)
+        parents.insert(parents.index(base), overrides)
+        cls.__bases__ = tuple(parents)
+
+
+def join_dataclasses(cls: type, ours: type) -> None:
+    """Put one dataclass between a class and its bases, in which each field has the default that was declared last.
+
+    A dataclass passes on all its fields, inherited ones too. So of two subclasses of `TrainingArguments`, the first
+    would silently put back every default that the second has changed, such as the learning rate.
+    """
     is_joined = _Declared in cls.__bases__[0].__bases__
     if is_joined or sum(map(dataclasses.is_dataclass, cls.__bases__)) < 2:
         return
@@ -34,7 +43,7 @@ def join_bases(cls: type, ours: type) -> None:
             raise ArgumentError(
                 f"{parent.__name__} has a field {min(taken)!r}, which {ours.__name__} needs for itself. Rename it."
             )
-        if parent is ours and fields["optim"] is not vars(ours.__base__)[_FIELDS]["optim"]:
+        if parent is ours and fields["optim"] is not getattr(ours.__base__, _FIELDS)["optim"]:
             del declared["optim"]  # The other class has chosen its own.
         fields |= declared
     first = dataclasses.make_dataclass("Declared", (), bases=(_Declared,), init=False, repr=False, eq=False)
