@@ -23,7 +23,7 @@ def save_tiny_models(folder):
     bert = BertModel(BertConfig(vocab_size=37, hidden_dropout_prob=0, attention_probs_dropout_prob=0, **sizes))
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 9, "num_layers": 1, "num_heads": 2}
     t5 = T5ForConditionalGeneration(T5Config(vocab_size=37, dropout_rate=0.0, decoder_start_token_id=0, **sizes))
-    t5.generation_config.no_repeat_ngram_size = 1  # Untrained, it would only repeat its first token.
+    t5.generation_config.suppress_tokens = [0]  # Untrained, it would only repeat its first token.
     for name, model in {"llama": llama(), "bert": bert, "t5": t5}.items():
         model.save_pretrained(folder / name)
         PreTrainedTokenizerFast(tokenizer_object=words, **names).save_pretrained(folder / name)

@@ -21,6 +21,7 @@ from accelerators.integrations._replicas import is_replica
 from accelerators.integrations._transformers import shard_option, weights
 from accelerators.integrations._transformers.arguments import DeviceArguments
 from accelerators.integrations._transformers.callbacks import ResumeCallback
+from accelerators.integrations._transformers.inference import no_grad_for_inference_mode
 
 
 class Overrides(Trainer):
@@ -89,7 +90,7 @@ class Overrides(Trainer):
         sharded = is_sharded(self.model)
         whole = saving.host_weights(self.model) if sharded or self.args.should_save else {}
         if self.args.should_save:
-            with weights.showing(self.model, whole):
+            with weights.showing(self.model, whole), no_grad_for_inference_mode(self.model):
                 self._save(output_dir, dict(whole))
         if _internal_call or sharded:
             current_group().barrier()  # Every rank goes on to look for the folder.

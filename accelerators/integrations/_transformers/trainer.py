@@ -15,6 +15,7 @@ from transformers import Trainer, TrainingArguments
 
 from accelerators import ArgumentError, get_device
 from accelerators.integrations._transformers.arguments import DeviceArguments
+from accelerators.integrations._transformers.inference import no_grad_for_inference_mode
 from accelerators.integrations._transformers.mixing import keep_above_base
 from accelerators.integrations._transformers.overrides import Overrides, load_models_on_the_host, require_ours
 
@@ -50,8 +51,12 @@ class DeviceTrainer(Overrides):
             vars(args).update(saved)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        if not getattr(self, "evaluator", None):  # As sentence-transformers has.
             return super().evaluation_loop(*args, **kwargs)
+        self._shard(self.model, self.optimizer)  # First, or the engine would take the hooks for the model's own.
+        try:
+            with no_grad_for_inference_mode(self.model):
+                return super().evaluation_loop(*args, **kwargs)
         finally:
             self.is_fsdp_enabled = False  # `Overrides` sets it for the rest of the other trainer's method.
 
