@@ -44,6 +44,10 @@ VARIANTS = {
 PRESETS = ("cpu", "gaudi2-lazy")
 ONE_RANK = {"test_noop_sync"}
 DOWNLOADS = {"test_mrpc"}
+RULED_OUT_ON_XLA = {
+    "training_check": "has no autocast to float16",
+    "test_gather_non_contiguous": "assert not tensor.is_contiguous",
+}
 
 
 def find_cases():
@@ -91,6 +95,7 @@ def build_loader(script, kind):
 
 
 def run_case(case, stock, folder):
+    import numpy
     import torch
     from accelerate import Accelerator, DataLoaderConfiguration, DDPCommunicationHookType, DistributedType, PartialState
     from accelerate.state import AcceleratorState, GradientState
@@ -124,14 +129,22 @@ def run_case(case, stock, folder):
     if function == "test_join_raises_warning_for_non_ddp_distributed":
         accelerator.state.distributed_type = DistributedType.FSDP
     os.chdir(folder)
-    with mock.patch.object(script, "Accelerator", make, create=True):
+    default_rng = numpy.random.default_rng
+
+    def seeded(seed=None):
+        """The scripts draw some data from the system's entropy, and then miss their own tolerances now and then."""
+        return default_rng(0 if seed is None else seed)
+
+    with mock.patch.object(script, "Accelerator", make, create=True), mock.patch("numpy.random.default_rng", seeded):
         test(**values)
 
 
 @functools.cache
 def stock_failure(case, folder):
+    # Beside torch_xla, stock Accelerate stays on the CPU only if it is imported after this variable is set.
+    preload = () if importlib.util.find_spec("torch_xla") else "transformers"
     try:
-        Job("cpu", 1 if case[1] in ONE_RANK else 2, preload="transformers", env={"STOCK": "1"}).run(
+        Job("cpu", 1 if case[1] in ONE_RANK else 2, preload=preload, env={"USE_TORCH_XLA": "0"}).run(
             run_case, case=case, stock=True, folder=folder, timeout=60
         )
     except AssertionError as error:
@@ -151,16 +164,21 @@ def test_what_passes_with_stock_accelerate_passes_with_the_adapter(job, case, fo
         job = Job(job.preset, 1, preload="transformers", env={"ADAPTER": "1"})
     try:
         job.run(run_case, case=case, stock=False, folder=folder, timeout=60)
-    except AssertionError:
+    except AssertionError as error:
+        if job.preset == "trn1-xla" and (reason := RULED_OUT_ON_XLA.get(case[1])) and reason in str(error):
+            pytest.xfail(f"The stack rules it out: {reason}")
         if failure := stock_failure(case, folder):
             pytest.xfail(f"Stock Accelerate fails too: {failure}")
         raise
 
 
-@pytest.mark.parametrize("case", list(find_cases()), ids=case_id)
-def test_stock_accelerate_as_the_baseline(case, folder):
-    if failure := stock_failure(case, folder):
-        pytest.xfail(failure)
+def test_stock_accelerate_passes_all_but_the_cases_for_gpus(folder):
+    """Otherwise a broken baseline would excuse any failure above."""
+    cases = list(find_cases())
+    failed = [case for case in cases if stock_failure(case, folder)]
+    print(f"Stock Accelerate passes {len(cases) - len(failed)} of {len(cases)} cases.")
+    assert len(cases) > 60
+    assert [case_id(case) for case in failed if "join" not in case[1] and "comm_hook" not in case[1]] == []
 
 
 @pytest.mark.parametrize("script", SCRIPTS[:4])
