@@ -54,6 +54,7 @@ class Net(nn.Module):
 
 
 def by_hand(model, clip=lambda parameters: None):
+    get_device().init_process_group()  # Autograd knows only the devices that had started at the first backward pass.
     optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.5)
     for rows in DATA:
         model.loss(rows).backward()

@@ -26,7 +26,7 @@ def run_trainer(folder, shard):
     saver = ModelCheckpoint(folder, "{epoch}", monitor="step", mode="max", save_top_k=2)
     strategy = "accelerators_sharded" if shard else "accelerators"
     trainer = runs.make_trainer(strategy=strategy, callbacks=saver, limit_val_batches=1.0)
-    model = runs.Tuned(seed=trainer.global_rank)  # The result shows that rank 0's weights were taken.
+    model = runs.Tuned(late=True)  # Each rank builds other weights, so the result shows that rank 0's were taken.
     trainer.fit(model)
     return {
         "rank": trainer.global_rank,

@@ -54,7 +54,7 @@ class Tuned(lightning.LightningModule):
 
     def configure_model(self):
         if self.net is None:
-            self.net = llama(self.hparams.seed)
+            self.net = llama(self.hparams.seed + self.global_rank)
             self.built_on = self.net.device.type
 
     def forward(self, tokens):
