@@ -12,7 +12,7 @@ import ray.train
 import torch
 from ray.train.torch import TorchTrainer
 
-from accelerators import get_device, load_checkpoint, save_checkpoint
+from accelerators import get_device, is_sharded, load_checkpoint, save_checkpoint
 from accelerators.integrations.ray import DeviceConfig
 from support.tiny_models import TOKENS, Bigram, weights_of
 
@@ -31,8 +31,8 @@ def loop(run):
         "dry_run": device.dry_run,
         "plain": train(device, group, run),
     }
-    if run.get("lightning"):
-        report["lightning"] = train_with_lightning()
+    for framework in run.get("frameworks", ()):
+        report[framework] = FRAMEWORKS[framework](run)
     torch.save(report, Path(run["folder"], f"report{group.rank}.pt"))
 
 
@@ -60,7 +60,7 @@ def train(device, group, run):
     return summary(model, rows)
 
 
-def train_with_lightning():
+def train_with_lightning(run):
     import lightning
 
     from accelerators.integrations.lightning import DeviceStrategy
@@ -82,13 +82,60 @@ def train_with_lightning():
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    trainer = lightning.Trainer(strategy=DeviceStrategy(), max_epochs=1, barebones=True)
+    trainer = lightning.Trainer(strategy=DeviceStrategy(shard=shard_option(run)), max_epochs=1, barebones=True)
     trainer.fit(Module(), torch.utils.data.DataLoader(TOKENS, batch_size=2))
     return summaries[0]
 
 
+def train_with_accelerate(run):
+    from accelerators.integrations.accelerate import create_accelerator
+
+    accelerator, model, rows = create_accelerator(shard=shard_option(run)), Bigram(), []
+    optimizer, loader = torch.optim.SGD(model.parameters(), lr=0.1), torch.utils.data.DataLoader(TOKENS, batch_size=2)
+    replica, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        rows += batch.cpu()[:, 0].tolist()
+        accelerator.backward(replica(batch))
+        optimizer.step()
+        optimizer.zero_grad()
+    return summary(model, rows)
+
+
+def train_with_transformers(run):
+    from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
+
+    model, rows = Bigram(), []
+
+    class Trainer(DeviceTrainer):
+        def compute_loss(self, model, inputs, **_):
+            rows.extend(inputs["tokens"].cpu()[:, 0].tolist())
+            return model(inputs["tokens"])
+
+    plain_sgd = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    epoch = {"num_train_epochs": 1, "per_device_train_batch_size": 2, "save_strategy": "no"}
+    args = DeviceArguments(run["folder"], shard=shard_option(run), **plain_sgd, **epoch)
+    Trainer(model, args, train_dataset=[{"tokens": row} for row in TOKENS]).train()
+    return summary(model, rows)
+
+
+FRAMEWORKS = {
+    "lightning": train_with_lightning,
+    "accelerate": train_with_accelerate,
+    "transformers": train_with_transformers,
+}
+
+
+def shard_option(run):
+    return run.get("shard", False) and {"blocks": torch.nn.Linear}
+
+
 def summary(model, rows):
-    return {"rows": rows, "weights": weights_of(model), "devices": {each.device.type for each in model.parameters()}}
+    device, parameters = get_device(), dict(model.named_parameters())
+    if sharded := all(map(is_sharded, parameters.values())):
+        whole = device.init_process_group().broadcast_object(device.full_state_dict(model))
+    weights = {name: whole[name] for name in parameters} if sharded else weights_of(model)
+    devices = {each.device.type for each in parameters.values()}
+    return {"rows": rows, "weights": weights, "devices": devices, "sharded": sharded}
 
 
 def fit(name, run):

@@ -17,6 +17,8 @@ from support.tiny_models import ROWS, Bigram, rows_per_step, train_by_hand, weig
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200), pytest.mark.xdist_group("ray")]
 
 CORE = {"neuron_cores": 1}
+LIGHTNING = {"frameworks": ["lightning"]}
+SHARDED = {"frameworks": ["lightning", "accelerate", "transformers"], "shard": True}
 
 
 @dataclass
@@ -52,8 +54,8 @@ def eager(tmp_path_factory):
     # As if the node had been started by another job's torchrun.
     stale = {"TORCHELASTIC_RUN_ID": "other", "RANK": "5", "WORLD_SIZE": "8", "GROUP_RANK": "1"}
     runs = {
-        "gaudi2-lazy": {"env": simulating("gaudi2-lazy", **stale), "needs": {"HPU": 1}, "lightning": True},
-        "trn2-native": {"env": simulating("trn2-native"), "needs": CORE, "die": True},
+        "gaudi2-lazy": {"env": simulating("gaudi2-lazy", **stale), "needs": {"HPU": 1}, **LIGHTNING},
+        "trn2-native": {"env": simulating("trn2-native"), "needs": CORE, "die": True, **SHARDED},
         "unassigned": {"workers": 1, "env": simulating("trn2-native"), "needs": {"HPU": 1}},
     }
     return run_cluster(tmp_path_factory.mktemp("ray"), runs)
@@ -121,6 +123,13 @@ def test_training_resumes_after_a_worker_is_killed(eager):
 
 def test_lightning_trains_inside_the_workers(eager):
     assert_trained_as_one([report["lightning"] for report in eager.reports("gaudi2-lazy")], "hpu")
+
+
+@pytest.mark.parametrize("framework", SHARDED["frameworks"])
+def test_each_framework_shards_inside_the_workers(eager, framework):
+    results = [report[framework] for report in eager.reports("trn2-native")]
+    assert all(result["sharded"] for result in results)
+    assert_trained_as_one(results, "neuron")
 
 
 def test_a_device_without_precompilation_says_so():

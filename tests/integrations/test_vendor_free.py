@@ -11,6 +11,7 @@ FOLDER = REPOSITORY / "accelerators" / "integrations"
 SOURCES = sorted(FOLDER.rglob("*.py"))
 EXTRAS = {
     "lightning": "lightning",
+    "pytorch_lightning": "pytorch-lightning",
     "fabric": "lightning",
     "ray": "ray",
     "accelerate": "accelerate",
@@ -30,7 +31,7 @@ def vendors_in(text):
 
 
 @pytest.mark.quick
-def test_all_five_adapters_are_searched():
+def test_all_adapters_are_searched():
     assert set(EXTRAS) <= {path.relative_to(FOLDER).parts[0].removesuffix(".py") for path in SOURCES}
 
 
@@ -59,7 +60,7 @@ def without_frameworks():
         import importlib, json, sys
         import accelerators.integrations
 
-        frameworks = ("lightning", "ray", "accelerate", "transformers")
+        frameworks = ("lightning", "pytorch_lightning", "ray", "accelerate", "transformers")
         report = {"loaded": [name for name in (*frameworks, "torch") if name in sys.modules]}
         sys.modules.update(dict.fromkeys(frameworks))
         for adapter in sys.argv[1:]:
