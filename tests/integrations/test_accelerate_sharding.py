@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from accelerators import ArgumentError, UnsupportedError, is_sharded
 from support.accelerate import accelerate_job, accelerate_jobs, fresh_accelerator, on_accelerate_ranks
-from support.sharding import MAX_NORM, MICRO_BATCHES, ROWS, STEPS, TOKENS, assert_same_state, llama, llama_on_meta
+from support.sharding import MAX_NORM, MICRO_BATCHES, ROWS, STEPS, TOKENS, assert_same_state, llama
 from support.tiny_models import Bigram
 
 pytestmark = pytest.mark.frameworks
@@ -149,11 +149,16 @@ def test_a_state_resumes_on_another_device_world_size_and_layout(job, sharded, t
 
 @pytest.mark.floor
 @on_accelerate_ranks("cpu", full=["gaudi3-eager", "trn1-xla"])
-def test_a_model_on_meta_takes_its_weights_from_a_folder(group, tmp_path):
+@pytest.mark.parametrize("how", ["torch", "init_empty_weights"])
+def test_a_model_on_meta_takes_its_weights_from_a_folder(group, how, tmp_path):
+    from accelerate import init_empty_weights
+
     with group.main_first():
         if group.is_main:
             llama().save_pretrained(tmp_path)
-    run = Run(llama_on_meta(), shard={"weights": tmp_path, "recompute": True})
+    with torch.device("meta") if how == "torch" else init_empty_weights():
+        module = llama()
+    run = Run(module, shard={"weights": tmp_path, "recompute": True})
     run.train(0, STEPS)
     run.assert_weights(group, by_hand()[0])
     assert held(run.model.parameters()) < 0.55 * held(llama().parameters())

@@ -6,7 +6,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -62,6 +62,8 @@ class ShardedModel(ParallelModule):
 
 def shard(module: torch.nn.Module, device: Device, options: Mapping[str, Any]) -> ShardedModel:
     before = dict(module.named_parameters())
+    if hasattr(type(module), "tie_weights") and all(each.is_meta for each in before.values()):
+        cast(Any, module).tie_weights()  # Accelerate's init_empty_weights() leaves them untied.
     model = ShardedModel(device.shard(module, **options))
     for name, parameter in before.items():
         _successors[parameter] = weakref.ref(module.get_parameter(name))
@@ -81,20 +83,29 @@ def refuse_local_sgd(
 
 def follow_shards(optimizer: torch.optim.Optimizer) -> None:
     """Point an optimizer that was built before `shard` at the shards, and cut its state as they are cut."""
+    taken: set[torch.Tensor] = set()
     for group in optimizer.param_groups:
+        kept = []
         for index, old in enumerate(group["params"]):
-            if old not in _successors or (new := _successors[old]()) is None:
-                continue
-            group["params"][index] = new
-            if state := optimizer.state.pop(old, None):
-                # Adagrad fills its state when it is built, and on meta that has left no values.
-                start = group.get("initial_accumulator_value", 0)
-                state |= {
-                    key: torch.full_like(value, start if value.dim() else 0, device="cpu")
-                    for key, value in state.items()
-                    if torch.is_tensor(value) and value.is_meta
-                }
-                optimizer.state[new] = cut_state(state, new)
+            new = _successors[old]() if old in _successors else None
+            if new is not None:
+                state = optimizer.state.pop(old, None)
+                if new in taken:  # Two parameters have been tied, and must not be updated twice.
+                    continue
+                taken.add(new)
+                group["params"][index] = new
+                if state:
+                    optimizer.state[new] = cut_state(_with_values(state, group), new)
+            kept.append(index)
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = [group[key][index] for index in kept]
+
+
+def _with_values(state: dict[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """Adagrad fills its state when it is built, and on meta that has left no values."""
+    start = group.get("initial_accumulator_value", 0)
+    empty = {key: value for key, value in state.items() if torch.is_tensor(value) and value.is_meta}
+    return state | {key: torch.full_like(each, start if each.dim() else 0, device="cpu") for key, each in empty.items()}
 
 
 def cut_state(state: Mapping[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
