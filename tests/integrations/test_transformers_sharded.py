@@ -78,9 +78,10 @@ def resume_alone(folder, checkpoint, stock):
     return dict(trainer.model.state_dict())
 
 
-def test_a_sharded_checkpoint_resumes_in_one_unsharded_process(trained, tmp_path):
+@pytest.mark.parametrize("stock", [False, True], ids=["ours", "stock"])
+def test_a_sharded_checkpoint_resumes_in_one_unsharded_process(trained, stock, tmp_path):
     checkpoint = trained[0]["folder"] / "checkpoint-2"
-    (weights,) = ALONE.run(resume_alone, folder=tmp_path, checkpoint=checkpoint, stock=False)
+    (weights,) = ALONE.run(resume_alone, folder=tmp_path, checkpoint=checkpoint, stock=stock)
     assert_same_weights(weights, trained[0]["weights"])
 
 
@@ -186,10 +187,12 @@ def train_in_half_precision(group, folder, options):
     trainer = build(folder, world_size=2, **SAVING, **options)
     trainer.train()
     trainer.save_model()
+    group.barrier()
     whole = saved_weights(folder)
     trainer = build(folder, world_size=2, **options)
     trainer.train(str(folder / "checkpoint-4"))
     trainer.save_model(folder / "resumed")
+    group.barrier()
     assert_same_weights(saved_weights(folder / "resumed"), whole)
     return whole
 
@@ -201,3 +204,30 @@ def test_half_precision_stays_near_float32_and_resumes(job, options, tmp_path, t
     expected = reference(tmp_path_factory)["weights"]
     error = torch.cat([(weights[name] - value).flatten() for name, value in expected.items()]).abs().mean()
     assert 1e-6 < error < 2e-3
+
+
+def train_twice(folder, world_size, **options):
+    trainer = build(folder, world_size=world_size, max_steps=2, lr_scheduler_type="constant", **options)
+    trainer.evaluate()
+    trainer.train()
+    trainer.train()
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    return saved_weights(folder)
+
+
+@pytest.mark.parametrize("job", trainer_jobs(full=("cpu",)))
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("options", [{}, {"torch_compile_backend": "eager"}], ids=["plain", "compiled"])
+def test_a_second_call_of_train_goes_on_as_in_one_process(job, shard, options, tmp_path):
+    (expected,) = ALONE.run(train_twice, folder=tmp_path / "stock", world_size=1, stock=True)
+    weights, _ = job.run(train_twice, folder=tmp_path / "ours", world_size=2, shard=shard, **options)
+    assert_same_weights(weights, expected)
+
+
+@pytest.mark.parametrize("job", trainer_jobs(full=("cpu",)))
+@pytest.mark.parametrize("shard", [False, True])
+def test_float16_trains_and_resumes_with_its_scaler(job, shard, tmp_path):
+    weights, _ = job.run(train_in_half_precision, folder=tmp_path, options={"shard": shard, "fp16": True})
+    moved = max((weights[name] - value).abs().max() for name, value in llama().state_dict().items())
+    assert 1e-3 < moved < 0.1

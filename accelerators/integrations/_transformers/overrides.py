@@ -120,6 +120,8 @@ class Overrides(Trainer):
         if not (self.args.shard or is_sharded(model)) or vars(self).get("_sharded_model") is model:
             return
         if not is_sharded(model):
+            if hasattr(model, "tie_weights") and all(each.is_meta for each in model.parameters()):
+                model.tie_weights()  # Some releases leave this out on meta.
             self.accelerator.prepare(model, optimizer)
         weights.accept_whole_tensors(unwrap(model))
         vars(self)["_sharded_model"] = model
