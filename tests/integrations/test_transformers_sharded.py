@@ -73,7 +73,9 @@ def test_a_rank_holds_half_of_the_weights_and_of_the_optimizer(trained):
 
 
 def resume_alone(folder, checkpoint, stock):
-    trainer = build(folder, llama(seed=7), world_size=1, stock=stock)
+    # An older stock trainer takes the checkpoint's batch size, whatever its arguments say.
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4} if stock else {}
+    trainer = build(folder, llama(seed=7), world_size=1, stock=stock, **sizes)
     trainer.train(str(checkpoint))
     return dict(trainer.model.state_dict())
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate import PartialState
-from transformers import TrainingArguments
+from transformers import TrainingArguments, training_args
 from transformers.training_args import OptimizerNames, ParallelMode
 
 from accelerators import ArgumentError, Device
@@ -32,6 +32,9 @@ _NOT_WHEN_SHARDED = {
     "save_on_each_node": "Only rank 0 gets the whole weights, so save to a folder that all hosts see.",
     "precompute_ref_log_probs": "It runs the model before that is sharded. Drop it; the reference is sharded too.",
 }
+
+# Beside an older Accelerate, 4.56 leaves this name in an annotation undefined, and HfArgumentParser fails on it.
+vars(training_args).setdefault("ParallelismConfig", object)
 
 
 class _NameInDeviceOut:
