@@ -1,5 +1,6 @@
 """Both of Lightning's packages, its command line, its private members, and the files of release 0.1."""
 
+import argparse
 import importlib
 import json
 import sys
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from accelerators import AcceleratorError, ArgumentError, get_device
+from accelerators import AcceleratorError, ArgumentError, CheckpointError, get_device
 from support import lightning_model
 from support.lightning_model import MAX_NORM, SAMPLES, Net, flat_weights, loss_of, optimizer_for, reference
 from support.lightning_runs import lightning_jobs
@@ -108,7 +109,11 @@ def by_path(**init_args):
     ("strategy", "ddp_options", "parameter"),
     [
         ("accelerators_sharded", {}, "DTensor"),
-        (by_path(find_unused_parameters=True, timeout=90), {"find_unused_parameters": True}, "Parameter"),
+        (
+            by_path(find_unused_parameters=True, timeout=90) | {"dict_kwargs": {"dim": 0}},
+            {"find_unused_parameters": True, "dim": 0},
+            "Parameter",
+        ),
         (by_path(shard={"blocks": ["Linear"], "dtype": "float32", "recompute": True}), {}, "DTensor"),
     ],
     ids=["name", "ddp", "shard"],
@@ -147,6 +152,26 @@ def use_pickled_strategies():
 
 def test_the_pickled_strategies_of_the_first_release_work():
     assert ALONE.run(use_pickled_strategies) == [flat_weights(Net())]
+
+
+def load_an_object(path):
+    import lightning
+
+    from accelerators.integrations.fabric import DeviceStrategy
+
+    fabric = lightning.Fabric(strategy=DeviceStrategy())
+    if lightning.__version__.startswith("2.5."):
+        return fabric.load(path)
+    with pytest.raises(CheckpointError, match="pass weights_only=False"):
+        fabric.load(path)
+    return fabric.load(path, weights_only=False)
+
+
+@pytest.mark.floor
+def test_each_release_has_a_way_to_load_a_checkpoint_with_objects(tmp_path):
+    state = {"arguments": argparse.Namespace(rate=1)}
+    torch.save(state, tmp_path / "objects.ckpt")
+    assert ALONE.run(load_an_object, path=tmp_path / "objects.ckpt") == [state]
 
 
 def import_without(adapter, owner, member):
