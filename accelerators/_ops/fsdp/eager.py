@@ -12,6 +12,7 @@ from accelerators._ops.dtensors import is_dtensor
 from accelerators._ops.fsdp.plan import Index, Options, Plan, Unit
 from accelerators._ops.fsdp.precision import normalize_in_float32
 from accelerators._ops.fsdp.recompute import recompute_block
+from accelerators._ops.fsdp.scaler import unscale_shards_first
 from accelerators._ops.fsdp.sharded import Sharded
 from accelerators._ops.fsdp.units import replace_tensors
 from accelerators._ops.fsdp.usage import Usage
@@ -56,6 +57,7 @@ def eager_engine(plan: Plan) -> ParallelModule:
     from torch.distributed import fsdp
 
     mesh = _mesh(plan.group, plan.options)
+    unscale_shards_first()
     whole: set[torch.nn.Parameter] = set()
     if plan.options.dtype not in (None, torch.float32):
         normalize_in_float32(plan.module)

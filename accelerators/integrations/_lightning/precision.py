@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accelerators import Device, DTypeError, is_sharded
+from accelerators import Device, DTypeError
 
 from .job import Job
 from .upstream import fabric, pl
@@ -44,20 +44,8 @@ class FabricMixedPrecision(fabric.plugins.MixedPrecision):
         return self._device.autocast(getattr(torch, MIXED[self.precision]))
 
 
-class _GradScaler(torch.amp.GradScaler):
-    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        """torch tells all ranks of an overflow in a shard, but fails if the first gradient is a whole scalar."""
-        groups = optimizer.param_groups
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        optimizer.param_groups = [{"params": sorted(parameters, key=is_sharded, reverse=True)}]
-        try:
-            super().unscale_(optimizer)
-        finally:
-            optimizer.param_groups = groups
-
-
 def _scaler(precision: str, device: Device) -> torch.amp.GradScaler | None:
-    return _GradScaler(device.device_type) if precision == "16-mixed" else None
+    return torch.amp.GradScaler(device.device_type) if precision == "16-mixed" else None
 
 
 def check_precision(job: Job, plugin: fabric.plugins.Precision) -> None:
