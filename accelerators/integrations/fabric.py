@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -25,14 +24,12 @@ from torch.optim import Optimizer
 from accelerators import Device
 from accelerators.integrations._lightning import checkpoints, collectives, modules, sharding, whole_state
 from accelerators.integrations._lightning.fabric import extend_fabric
-from accelerators.integrations._lightning.optimizers import Successors
 from accelerators.integrations._lightning.precision import FabricMixedPrecision, steps_plainly
 from accelerators.integrations._lightning.strategy import SharedStrategy
 from accelerators.integrations._replicas import is_replica
+from accelerators.integrations._sharding.optimizers import follow_shards, recording_shards
 
 __all__ = ["DeviceStrategy"]
-
-_successors = Successors()
 
 
 class DeviceStrategy(SharedStrategy, DDPStrategy):
@@ -82,11 +79,11 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         self._follow_seed()
         if self._shard is None:
             return self._replicate(module)
-        with _successors.recording(module):
+        with recording_shards(module):
             return sharding.shard(self._device, module, self._shard)
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        _successors.repoint(optimizer)
+        follow_shards(optimizer)
         if all(parameter.device == self.root_device for parameter in optimizer.state):
             modules.move_state(optimizer, self.root_device)
         return optimizer
@@ -107,14 +104,10 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> torch.Tensor:
-        if self._shard is None or float(norm_type) not in (2, math.inf):
-            norm = super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
-            return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+        if self._shard is None:
+            return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
         self.precision.unscale_gradients(optimizer)
-        if float(norm_type) == 2:
-            norm = sharding.clip(self._device, optimizer, max_norm)
-        else:
-            norm = sharding.clip_by_largest(self._job.group, optimizer, max_norm)
+        norm = sharding.clip(self._job, optimizer, max_norm, float(norm_type))
         if error_if_nonfinite and not norm.isfinite():
             raise RuntimeError(
                 "The gradients' norm is non-finite, so they cannot be clipped. To go on, pass error_if_nonfinite=False."

@@ -93,9 +93,9 @@ REFUSED = {
         "UnsupportedError",
         "PT_HPU_LAZY_MODE=0",
     ),
-    "unknown shard option": ({"strategy": {"shard": {"block": "A"}}}, "ArgumentError", "a dict of blocks, replicas"),
+    "unknown shard option": ({"strategy": {"shard": {"block": "A"}}}, "ArgumentError", "It takes blocks, replicas"),
     "shard as text": ({"strategy": {"shard": "no"}}, "ArgumentError", "must be True, False or a dict"),
-    "unknown shard dtype": ({"strategy": {"shard": {"dtype": "bf16"}}}, "ArgumentError", "such as 'bfloat16'"),
+    "unknown shard dtype": ({"strategy": {"shard": {"dtype": "b16"}}}, "ArgumentError", "Use bfloat16"),
     "reused": ({"special": "reused"}, "ArgumentError", "Make a new one"),
     "other adapter": ({"special": "other adapter"}, "ArgumentError", "Import it from accelerators.integrations."),
 }

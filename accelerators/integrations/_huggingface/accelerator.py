@@ -17,6 +17,9 @@ from accelerators.integrations._huggingface import functions, loaders, models, s
 from accelerators.integrations._huggingface.checkpoints import PortableState
 from accelerators.integrations._huggingface.optimizer import DeviceOptimizer
 from accelerators.integrations._replicas import is_replica
+from accelerators.integrations._sharding.clipping import clip_norm
+from accelerators.integrations._sharding.optimizers import follow_shards
+from accelerators.integrations._sharding.options import Shard
 
 _SHARDING = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
 _DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,11 +40,11 @@ class DeviceAccelerator(PortableState):
     shard_options: dict[str, Any] | None = None
     _has_read_weights = False
 
-    def __init__(self, device: Device, shard: sharding.Shard = False, **options: Any) -> None:
+    def __init__(self, device: Device, shard: Shard = False, **options: Any) -> None:
         state.refuse_sharding({name: options.get(name) for name in (*_SHARDING, "torch_tp_plugin")})
         handlers = options.get("kwargs_handlers") or ()
         timeouts = [each.timeout for each in handlers if isinstance(each, InitProcessGroupKwargs)]
-        self.shard_options = sharding.shard_options(state.join(device, *timeouts), shard)
+        self.shard_options = sharding.checked_options(state.join(device, *timeouts), shard)
         functions.redirect()
         autocast_dtype(device, options.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
         super().__init__(**options)
@@ -95,7 +98,7 @@ class DeviceAccelerator(PortableState):
             # A compiled model goes as it is, to be refused with the remedy.
             model = sharding.shard(model, self._device, self._options_for(bare, evaluation_mode))
             for optimizer in self._optimizers:
-                sharding.follow_shards(optimizer.optimizer)
+                follow_shards(optimizer.optimizer)
             models.choose_kernels(bare, self._device)
         elif isinstance(model, sharding.ShardedModel):
             self._register(bare)
@@ -152,7 +155,7 @@ class DeviceAccelerator(PortableState):
             models.add_autocast(bare, self.autocast)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        sharding.follow_shards(optimizer)
+        follow_shards(optimizer)
         if not isinstance(optimizer, DeviceOptimizer):
             models.place_state(optimizer)
             optimizer = DeviceOptimizer(optimizer, self.scaler)
@@ -187,7 +190,7 @@ class DeviceAccelerator(PortableState):
         if not any(map(is_sharded, parameters)):
             return super().clip_grad_norm_(parameters, max_norm, norm_type)
         self.unscale_gradients()
-        return sharding.clip_norm(self._device, parameters, max_norm, float(norm_type))
+        return clip_norm(self._device, state.current_group(), parameters, max_norm, float(norm_type))
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         self.unscale_gradients()

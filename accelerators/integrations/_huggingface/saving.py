@@ -13,8 +13,8 @@ from accelerate.utils import recursively_apply
 
 from accelerators import CheckpointError, is_sharded, load_checkpoint, plugin_utils, save_checkpoint, shard_like
 from accelerators.integrations._huggingface.collectives import Stock
-from accelerators.integrations._huggingface.sharding import cut_state
 from accelerators.integrations._huggingface.state import current_group
+from accelerators.integrations._sharding.optimizers import cut_state
 
 Folder = str | os.PathLike[str]
 

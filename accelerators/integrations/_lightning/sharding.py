@@ -18,7 +18,10 @@ from torch import nn
 from torchmetrics import Metric
 
 import accelerators
-from accelerators import ArgumentError, Device, Group, ParallelModule
+from accelerators import ArgumentError, Device, ParallelModule
+from accelerators.integrations._sharding.clipping import clip_norm
+
+from .job import Job
 
 _ROOT, _GENERATE = "_accelerators_root", "_accelerators_generate"
 
@@ -87,26 +90,10 @@ def generate(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return vars(module)[_GENERATE](*args, **kwargs)
 
 
-def clip(device: Device, optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
+def clip(job: Job, optimizer: torch.optim.Optimizer, max_norm: float, order: float = 2) -> torch.Tensor:
     """Lightning clips the gradients of one optimizer, which need not be the whole model's."""
-    parameters = nn.ParameterList(each for group in optimizer.param_groups for each in group["params"])
-    return device.clip_grad_norm(parameters, max_norm)
-
-
-@torch.no_grad()
-def clip_by_largest(group: Group | None, optimizer: torch.optim.Optimizer, max_norm: float) -> torch.Tensor:
-    """By the infinity norm. torch's own raises on a rank that holds no row of some parameter, and the others wait."""
-    parameters = [each for options in optimizer.param_groups for each in options["params"]]
-    gradients = [each.grad for each in parameters if each.grad is not None]
-    parts = [each.to_local() if hasattr(each, "to_local") else each.data for each in gradients]
-    zero = torch.zeros((), device=parameters[0].device)
-    norm = torch.stack([zero, *(part.abs().max().float() for part in parts if part.numel())]).max()
-    # Not every backend's maximum keeps a NaN.
-    norm = group.all_gather(norm.view(1)).max() if group else norm
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for gradient in gradients:
-        gradient.mul_(factor)
-    return norm
+    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    return clip_norm(job.device, job.group, parameters, max_norm, order)
 
 
 def require_parameters_in_submodules(module: nn.Module) -> None:

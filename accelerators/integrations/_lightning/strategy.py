@@ -15,13 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from accelerators import ArgumentError, Device, RendezvousError, get_device
 from accelerators.integrations._lightning import OurStrategy
+from accelerators.integrations._sharding.options import require_sharding, shard_options
 
 from . import collectives, modules, sharding
 from .checkpoints import DeviceCheckpointIO
 from .devices import require_first_devices
 from .environment import JobEnvironment, RequeueingEnvironment
 from .job import Job
-from .options import require_sharding, shard_options
 from .precision import check_precision
 from .upstream import fabric, pl
 

@@ -195,7 +195,7 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
             sharding.require_parameters_in_submodules(self._module)
         self.model = self._shard_module()
         if type(self.precision_plugin).clip_grad_by_norm is pl.plugins.Precision.clip_grad_by_norm:
-            vars(self.precision_plugin)["clip_grad_by_norm"] = functools.partial(sharding.clip, self._device)
+            vars(self.precision_plugin)["clip_grad_by_norm"] = functools.partial(sharding.clip, self._job)
 
     def _shard_module(self) -> torch.nn.Module:
         if not sharding.is_sharded(self._module):

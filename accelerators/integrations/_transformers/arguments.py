@@ -149,7 +149,7 @@ class DeviceArguments(_CheckedAsForTheCpu):
         return device
 
     def _check_shard(self) -> None:
-        sharding.shard_options(state.current_group(), shard_option.parse(self.shard))
+        sharding.checked_options(state.current_group(), shard_option.parse(self.shard))
         for name, remedy in _NOT_WHEN_SHARDED.items():
             if getattr(self, name, False):
                 raise ArgumentError(f"{name} cannot be combined with shard. {remedy}")

@@ -103,7 +103,7 @@ class Overrides(Trainer):
         options.setdefault("mixed_precision", "fp16" if args.fp16 else "bf16" if args.bf16 else None)
         if args.torch_compile and "dynamo_plugin" not in options:
             options["dynamo_plugin"] = TorchDynamoPlugin(args.torch_compile_backend, args.torch_compile_mode)
-        options["shard"] = shard if isinstance(shard, bool) else shard.resolved()
+        options["shard"] = shard
         accelerator = DeviceAccelerator(self._device, **options)
         if accelerator.compile_options and not args._compiler_was_named:
             del accelerator.compile_options["backend"]  # The device knows its own.
