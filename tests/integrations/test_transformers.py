@@ -169,3 +169,19 @@ def use_arguments(device, group, folder):
 
 def test_arguments_can_be_copied_and_let_the_main_process_go_first(job, tmp_path):
     job.run(use_arguments, folder=tmp_path)
+
+
+def train_with_and_without_checkpointing(group, folder):
+    def run(**options):
+        model, data = tiny_gpt2(dropout=0.3), {"train_dataset": [labelled(row) for row in range(8)]}
+        build(folder, model, world_size=group.world_size, max_steps=1, trainer_options=data, **options).train()
+        return weights_of(model)
+
+    plain = run()
+    for options in ({}, {"gradient_checkpointing_kwargs": {"use_reentrant": False}}):
+        torch.testing.assert_close(run(gradient_checkpointing=True, **options), plain)
+
+
+@pytest.mark.parametrize("job", trainer_jobs("trn2-native", full=("cpu", "tpu-v6e-native", "trn1-xla")))
+def test_recomputing_repeats_dropout_where_torch_alone_would_not(job, tmp_path):
+    job.run(train_with_and_without_checkpointing, folder=tmp_path)

@@ -1,4 +1,4 @@
-"""The callback that every trainer of the adapter gets."""
+"""The callback that looks after a resumed run."""
 
 from __future__ import annotations
 

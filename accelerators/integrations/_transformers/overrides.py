@@ -22,6 +22,7 @@ from accelerators.integrations._transformers import shard_option, weights
 from accelerators.integrations._transformers.arguments import DeviceArguments
 from accelerators.integrations._transformers.callbacks import ResumeCallback
 from accelerators.integrations._transformers.inference import no_grad_for_inference_mode
+from accelerators.integrations._transformers.recompute import RecomputeCallback
 
 
 class Overrides(Trainer):
@@ -40,7 +41,7 @@ class Overrides(Trainer):
         self._device = args._join()
         super().__init__(model, args, *more, **options)
         self._resume_callback = ResumeCallback()
-        self.callback_handler.callbacks.insert(0, self._resume_callback)
+        self.callback_handler.callbacks[:0] = self._resume_callback, RecomputeCallback(self._device)
         load_models_on_the_host(args)  # Such as a reference model, which the subclass loads next.
 
     def create_accelerator_and_postprocess(self) -> None:

@@ -37,6 +37,8 @@ MEMBERS = (
     ),
     Private(_TRAINER + "_run_epoch", uses=("_maybe_log_save_evaluate", "_load_rng_state"), since="5.3"),
     Private(_TRAINER + "_prepare_for_training", uses=("_load_optimizer_and_scheduler",), since="5.3"),
+    # Holds torch's checkpoint function, which does not replay dropout on every stack.
+    Private("transformers:PreTrainedModel._set_gradient_checkpointing", uses=("_gradient_checkpointing_func",)),
     # Turning Hub kernels off needs a device that their library knows.
     Private("transformers.integrations.hub_kernels:kernelize", uses=("_kernels_device",), since="5.27"),
     # Older releases resume with the checkpoint's batch size, whatever the arguments say.
