@@ -28,7 +28,8 @@ def register_autocast_rules() -> torch.library.Library:
 
 def _run(name: str, rule: Any, keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
     # Autocast stays on for the operators inside. Without it, torch's attention would multiply in float32.
-    below = keys.remove(torch._C._dispatch_key_parse(_KEY))
+    # The keys above it go too, since under torch.compile they would come back here.
+    below: Any = keys & torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse(_KEY))
     return getattr(torch.ops.aten, name).default.redispatch(below, *rule(args), **kwargs)
 
 
