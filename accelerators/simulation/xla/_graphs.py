@@ -6,6 +6,7 @@ graph into pieces, so torch_xla's own counters are too high. The pieces of a ste
 
 from __future__ import annotations
 
+import gc
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -63,6 +64,7 @@ def record_graphs() -> Iterator[Graphs]:
     """Record this process's graphs on a simulated XLA device, to count them or to compare them between ranks."""
     import torch_xla
 
+    gc.collect()  # A pending graph's text lists every live tensor, and ranks free their garbage at different times.
     recorder = _Recorder(torch_xla._XLAC)
     _recorders.append(recorder)
     try:
