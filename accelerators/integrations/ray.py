@@ -48,7 +48,8 @@ class DeviceConfig(TorchConfig):
         return worker.training
 
     def to_dict(self) -> dict[str, Any]:
-        return {**super().to_dict(), "device": self.device, "precompile": self.precompile}
+        inherited = getattr(super(), "to_dict", dict)()  # Older releases of Ray have none.
+        return {**inherited, "device": self.device, "precompile": self.precompile}
 
 
 class _DeviceBackend(Backend):

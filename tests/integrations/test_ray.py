@@ -88,8 +88,8 @@ def assert_trained_as_one(results, device_type, steps=None):
 @pytest.mark.parametrize(
     ("cluster", "run", "device", "device_type"),
     [
-        pytest.param("on_cpu", "cpu", "cpu", "cpu", marks=pytest.mark.full),
-        pytest.param("on_cpu", "example", "example", "cpu", marks=pytest.mark.full),
+        pytest.param("on_cpu", "cpu", "cpu", "cpu", marks=[pytest.mark.full, pytest.mark.floor]),
+        pytest.param("on_cpu", "example", "example", "cpu", marks=[pytest.mark.full, pytest.mark.floor]),
         ("eager", "gaudi2-lazy", "hpu", "hpu"),
         ("eager", "trn2-native", "neuron", "neuron"),
         pytest.param("lazy", "trn1-xla", "neuron", "xla", marks=pytest.mark.xla),
@@ -150,6 +150,7 @@ def test_a_device_that_ray_did_not_assign_is_refused(eager):
     assert not list(eager.folder.glob("unassigned/report*"))
 
 
+@pytest.mark.floor
 def test_the_configuration_takes_a_name_and_leaves_the_backend_to_the_device():
     from accelerators.integrations.ray import DeviceConfig
 
