@@ -48,7 +48,7 @@ class DeviceConfig(TorchConfig):
         return worker.training
 
     def to_dict(self) -> dict[str, Any]:
-        inherited = getattr(super(), "to_dict", dict)()  # Older releases of Ray have none.
+        inherited: dict[str, Any] = getattr(super(), "to_dict", dict)()  # Older releases of Ray have none.
         return {**inherited, "device": self.device, "precompile": self.precompile}
 
 
