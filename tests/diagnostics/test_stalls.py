@@ -145,18 +145,22 @@ def test_the_error_carries_the_finding(preset, size, culprit, fault, others_in, 
             fork.kill()
 
 
-def pause(seconds):
+def pause(seconds, reported=None):
+    """Rank 1 pauses for so many seconds. Given a path, they count from the first report, however late that comes."""
     records = []
     with get_device().init_process_group() as group:
         group.barrier()
-        logging.getLogger("accelerators").addFilter(records.append)
-        while group.rank == 1 and (seconds := seconds - 0.05) > 0:
-            time.sleep(0.05)
+        logger = logging.getLogger("accelerators")
+        logger.addFilter(lambda record: records.append(record) or (reported and reported.touch()))
+        for _ in range(1200):
+            if group.rank == 1 and reported and not reported.exists():
+                time.sleep(0.05)
+        time.sleep(seconds * group.rank)
         return sum(group.all_gather_object(len(records))), group.all_reduce(1)
 
 
-def test_a_long_pause_only_logs_once():
-    assert results_of_ranks(pause, 2, 4, env={STALL: " 0.5 "}) == [(1, 2)] * 2
+def test_a_long_pause_only_logs_once(tmp_path):
+    assert results_of_ranks(pause, 2, 2, tmp_path / "reported", env={STALL: " 0.5 "}) == [(1, 2)] * 2
 
 
 def use_torch_alone():
