@@ -156,6 +156,7 @@ def pause(seconds, reported=None):
             if group.rank == 1 and reported and not reported.exists():
                 time.sleep(0.05)
         time.sleep(seconds * group.rank)
+        group.barrier()  # Either rank may be the one that logs, so neither counts before the pause is over.
         return sum(group.all_gather_object(len(records))), group.all_reduce(1)
 
 
