@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import MutableMapping, MutableSequence, MutableSet
+from functools import partial
 from types import FunctionType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -52,16 +53,7 @@ def independent_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
         copies: What has been copied so far, by the original's id, so that a cycle ends.
     """
     copies = {} if copies is None else copies
-
-    def inner(item: Any) -> Any:
-        if isinstance(item, (torch.Tensor, torch.nn.Module)):
-            return item
-        if type(item) is tuple:
-            return tuple(map(inner, item))
-        if id(item) in copies:
-            return copies[id(item)]
-        return independent_copy(item, copies) if isinstance(item, _MUTABLE) or hasattr(type(item), "to") else item
-
+    inner = partial(_copy_item, copies)
     clone = copies[id(value)] = _shallow_copy(value)
     if type(value) in (dict, OrderedDict, defaultdict):
         clone.update({key: inner(item) for key, item in value.items()})
@@ -74,6 +66,17 @@ def independent_copy(value: Any, copies: dict[int, Any] | None = None) -> Any:
             if (copied := inner(item)) is not item:
                 set_attribute(clone, name, copied)
     return clone
+
+
+def _copy_item(copies: dict[int, Any], item: Any) -> Any:
+    """Not a closure: one that calls itself keeps the tensors alive, and a lazy device makes those a graph's outputs."""
+    if isinstance(item, (torch.Tensor, torch.nn.Module)):
+        return item
+    if type(item) is tuple:
+        return tuple(_copy_item(copies, each) for each in item)
+    if id(item) in copies:
+        return copies[id(item)]
+    return independent_copy(item, copies) if isinstance(item, _MUTABLE) or hasattr(type(item), "to") else item
 
 
 def _shallow_copy(value: Any) -> Any:
