@@ -131,7 +131,8 @@ def _on_each_rank() -> None:
             medians(_reductions(group, accelerator, fabric, huge, huge.clone), rounds=100),
             medians(steps, rounds=1000, calls=5),
             # Without the waits for gloo's threads, which vary by more than the target allows.
-            medians(steps, rounds=1500, clock=time.thread_time),
+            # In fives as well: one at a time, only our code would start cold, since the others all run torch's DDP.
+            medians(steps, rounds=400, calls=5, clock=time.thread_time),
             medians(_reductions(group, accelerator, fabric, metrics, lambda: torch.stack([*metrics.values()])), 200, 5),
             medians(moves, rounds=100, calls=100),
         ]
