@@ -37,17 +37,18 @@ class OverwriteError(Exception):
 
 
 class _StreamingFile(io.FileIO):
-    """Starts writing its bytes to the disk as they come, so that fsync has little left to do."""
+    """Sends its bytes to the disk as they come, so that fsync has little left to do and the page cache stays small."""
 
-    _sent = _unsent = 0
+    _unsent = 0
 
     def write(self, content: Any, /) -> int:
         written = super().write(memoryview(content)[:PORTION])
         self._unsent += written
         if self._unsent >= PORTION:
             with suppress(AttributeError, OSError):
-                os.posix_fadvise(self.fileno(), self._sent, self._unsent, os.POSIX_FADV_DONTNEED)
-            self._sent, self._unsent = self._sent + self._unsent, 0
+                # On the whole file: Linux starts writing the new pages, and drops only those that are written already.
+                os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            self._unsent = 0
         return written
 
 
