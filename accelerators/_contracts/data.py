@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import warnings
 from collections import namedtuple
 from functools import partial
 
@@ -72,7 +73,9 @@ def checkpoint(trial: Trial) -> str:
     model = trial.to(model)
     with torch.no_grad():
         model.get_parameter("0.weight").add_(1)  # Left pending on a lazy device.
-    with tempfile.TemporaryDirectory(prefix="accelerators-check-") as folder:
+    with tempfile.TemporaryDirectory(prefix="accelerators-check-") as folder, warnings.catch_warnings():
+        # Each rank has a folder of its own on purpose, since that shows who wrote.
+        warnings.filterwarnings("ignore", ".* only rank 0's state is saved")
         path = os.path.join(folder, "last.pt")
         save_checkpoint({"model": model.state_dict(), "random": trial.device.get_rng_state()}, path)
         trial.expect_equal("the list of files written", os.listdir(folder), ["last.pt"] * (trial.rank == 0))

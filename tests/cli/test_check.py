@@ -30,7 +30,9 @@ def import_orders():
 
 
 def test_each_step_is_shown():
-    lines = run([*CLI, "check"]).check().stdout.splitlines()
+    finished = run([*CLI, "check"]).check()
+    assert "warning" not in finished.stderr
+    lines = finished.stdout.splitlines()
     assert lines[0].startswith("ok      start ") and "2 ranks on cpu" in lines[0]
     assert lines[-1] == f"{CHECKS} of {CHECKS} checks passed."
     assert sum(line.startswith("ok ") for line in lines) == CHECKS and "MiB/s" in lines[-3]
