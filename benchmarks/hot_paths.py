@@ -128,7 +128,7 @@ def _on_each_rank() -> None:
         steps = _steps(group, accelerator, fabric)
         results = [
             medians(_reductions(group, accelerator, fabric, large, large.clone), rounds=600, calls=3),
-            medians(_reductions(group, accelerator, fabric, huge, huge.clone), rounds=100),
+            medians(_reductions(group, accelerator, fabric, huge, huge.clone), rounds=300),
             medians(steps, rounds=1000, calls=5),
             # Without the waits for gloo's threads, which vary by more than the target allows.
             # In fives as well: one at a time, only our code would start cold, since the others all run torch's DDP.

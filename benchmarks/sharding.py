@@ -103,7 +103,7 @@ def _time_steps(device: Device, group: Group) -> dict[str, float]:
         "by hand": _step(plain, adamw, lambda: torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0), adamw.step),
         "Fabric": _step(wrapped, theirs, lambda: fabric.clip_gradients(wrapped, theirs, max_norm=1.0), theirs.step),
     }
-    return medians(steps, rounds=40)
+    return medians(steps, rounds=300)
 
 
 def _held_between_steps(device: Device, group: Group) -> dict[str, int]:
