@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import accelerators
 from accelerators import CollectiveError, DeviceUnavailableError, PlacementError, RendezvousError, get_device
+from accelerators._utils.timeouts import overdue_calls
 from support.forks import Fork, fork_ranks, wait_forks
 from support.processes import free_port, rank_env
 
@@ -61,6 +62,8 @@ def join_with_quirk(quirk, seconds=LONG):
         def start_backend(self, store, ranks, timeout):
             if quirk == "no backend" and ranks.rank == 1:
                 raise RuntimeError("the cable is loose")
+            if quirk == "no store":
+                die() if ranks.rank == 0 else store.wait(["a key that never comes"])
             super().start_backend(store, ranks, timedelta(seconds=SHORT) if quirk == "no backend" else timeout)
 
     class Plugin:
@@ -106,6 +109,16 @@ def test_a_rank_fails_to_start_the_backend():
     first, second = fork_ranks(join_with_quirk, 2, "no backend")
     assert "the cable is loose" in second.failure(DeviceUnavailableError)
     assert "the cable is loose" in first.failure(RendezvousError)
+
+
+def fail_after_rank_0():
+    with pytest.raises(RendezvousError, match="rank 0, which serves it, has exited"):
+        join_with_quirk("no store")
+    return len(overdue_calls())
+
+
+def test_a_failing_rank_does_not_wait_for_a_store_that_has_gone():
+    assert fork_ranks(fail_after_rank_0, 2)[1].result() == 0
 
 
 def test_two_processes_claim_one_rank():

@@ -75,6 +75,14 @@ def connect_store(ranks: Ranks, seconds: float) -> StoreConnection:
     def connect() -> dist.Store:
         return _tcp_store(host, port, timeout=timedelta(seconds=max(CONNECT, seconds)))
 
+    def reconnect() -> dist.Store:
+        try:
+            socket.create_connection((host, port), timeout=CONNECT).close()
+        except OSError as error:
+            # torch would keep trying until its timeout, but a store that has stopped listening does not come back.
+            raise dist.DistNetworkError(describe(error)) from error
+        return connect()
+
     where = f"{ranks.master_addr}:{port}"
     left = max(GRACE, deadline - time.monotonic())
     try:
@@ -84,7 +92,7 @@ def connect_store(ranks: Ranks, seconds: float) -> StoreConnection:
             f"The port {where} is in use by a program that is not this job's rank 0. Set MASTER_PORT to a free one."
         ) from error
     store.set_timeout(timedelta(seconds=seconds))
-    return StoreConnection(store, connect, where, address, serving, at_agent, port_taken)
+    return StoreConnection(store, reconnect, where, address, serving, at_agent, port_taken)
 
 
 def store_of_default_group(ranks: Ranks) -> StoreConnection:
