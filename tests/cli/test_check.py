@@ -2,6 +2,7 @@ import importlib.util
 import json
 
 import pytest
+import torch
 
 from accelerators._contracts import ACCEPTANCE
 from support.example import path_env, plugins_env
@@ -36,7 +37,8 @@ def test_each_step_is_shown():
     assert lines[0].startswith("ok      start ") and "2 ranks on cpu" in lines[0]
     assert lines[-1] == f"{CHECKS} of {CHECKS} checks passed."
     assert sum(line.startswith("ok ") for line in lines) == CHECKS and "MiB/s" in lines[-3]
-    assert any("sharded steps" in line for line in lines) and any("a sharded model and its" in line for line in lines)
+    for words in ("sharded steps", "a sharded model and its"):
+        assert (words in finished.stdout) == (torch.__version__ >= "2.8")
 
 
 @pytest.mark.parametrize(("preset", "torch_first"), list(import_orders()))
