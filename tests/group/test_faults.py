@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -63,7 +64,9 @@ def join_with_quirk(quirk, seconds=LONG):
             if quirk == "no backend" and ranks.rank == 1:
                 raise RuntimeError("the cable is loose")
             if quirk == "no store":
-                die() if ranks.rank == 0 else store.wait(["a key that never comes"])
+                with suppress(RuntimeError):  # The wait ends with rank 0, in one of several errors.
+                    die() if ranks.rank == 0 else store.wait(["a key that never comes"])
+                raise RuntimeError("the cable is loose")
             super().start_backend(store, ranks, timedelta(seconds=SHORT) if quirk == "no backend" else timeout)
 
     class Plugin:
