@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import json
 import re
+import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -79,31 +80,39 @@ def _our_step(device: Device) -> tuple[Callable[[], None], torch.optim.Optimizer
     return _step(model, optimizer, lambda: device.clip_grad_norm(model, 1.0), lambda: device.step(optimizer)), optimizer
 
 
-def _time_steps(device: Device, group: Group) -> dict[str, float]:
-    import torch
-    from lightning.fabric import Fabric
-    from lightning.fabric.strategies.model_parallel import ModelParallelStrategy
+def _by_hand(module: Any, mesh: Any) -> Any:
     from torch.distributed.fsdp import fully_shard
 
-    def by_hand(module: Any, mesh: Any) -> Any:
-        for each in (*module.model.layers, module):
-            fully_shard(each, mesh=mesh)
-        return module
+    for each in (*module.model.layers, module):
+        fully_shard(each, mesh=mesh)
+    return module
 
-    plain = by_hand(_llama(), group.mesh(shard=-1))
-    adamw = torch.optim.AdamW(plain.parameters())
+
+def _time_steps(device: Device, group: Group) -> dict[str, float]:
+    from lightning.fabric import Fabric
+    from lightning.fabric.strategies.model_parallel import ModelParallelStrategy
+
     # Fabric's FSDPStrategy refuses the CPU. This is its strategy for fully_shard.
-    strategy = ModelParallelStrategy(lambda module, mesh: by_hand(module, mesh["data_parallel"]), group.world_size, 1)
+    strategy = ModelParallelStrategy(lambda module, mesh: _by_hand(module, mesh["data_parallel"]), group.world_size, 1)
     fabric = Fabric(accelerator="cpu", devices=group.world_size, strategy=strategy)
     fabric.launch()
+    # Several sets of models, since two copies differ by a few percent only for where they lie in memory.
+    sets = [medians(_new_steps(device, group, fabric), rounds=30) for _ in range(10)]
+    return {name: statistics.mean(each[name] for each in sets) for name in sets[0]}
+
+
+def _new_steps(device: Device, group: Group, fabric: Any) -> dict[str, Callable[[], None]]:
+    import torch
+
+    plain = _by_hand(_llama(), group.mesh(shard=-1))
+    adamw = torch.optim.AdamW(plain.parameters())
     wrapped = fabric.setup_module(_llama())
     theirs: Any = fabric.setup_optimizers(torch.optim.AdamW(wrapped.parameters()))
-    steps = {
+    return {
         "shard": _our_step(device)[0],
         "by hand": _step(plain, adamw, lambda: torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0), adamw.step),
         "Fabric": _step(wrapped, theirs, lambda: fabric.clip_gradients(wrapped, theirs, max_norm=1.0), theirs.step),
     }
-    return medians(steps, rounds=300)
 
 
 def _held_between_steps(device: Device, group: Group) -> dict[str, int]:
