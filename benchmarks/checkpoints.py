@@ -19,7 +19,7 @@ from benchmarks.timing import Figure, in_child, listed, medians
 
 _BYTES = 2**30
 _TENSORS = 256
-_ROUNDS = 5
+_ROUNDS = 11
 
 
 def measure() -> Iterator[Figure]:

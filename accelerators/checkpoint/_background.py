@@ -15,14 +15,11 @@ _in_flight: tuple[Future[str | None], threading.Thread] | None = None
 
 
 def start(save: Callable[[Executor], str | None]) -> None:
-    """Run `save` in a thread. It gets two more for writing and checksums, and may return a warning for the user."""
+    """Run `save` in a thread. It gets one more for writing, and may return a warning for the user."""
     global _in_flight
     outcome: Future[str | None] = Future()
-    worker = ThreadPoolExecutor(2, "accelerators-checkpoint-writer")
-    # Both threads start now, since Python may refuse new ones while it exits.
-    started = threading.Barrier(2)
-    worker.submit(started.wait)
-    worker.submit(started.wait)
+    worker = ThreadPoolExecutor(1, "accelerators-checkpoint-writer")
+    worker.submit(lambda: None)  # This starts its thread now, since Python may refuse new ones while it exits.
 
     def run() -> None:
         try:

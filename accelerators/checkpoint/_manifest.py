@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-import zlib
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
+
+from zlib_ng import zlib_ng  # zlib's own CRC-32 gives the same values, but is slower than a local disk.
 
 from accelerators.errors import CheckpointError
 
@@ -34,7 +35,7 @@ class Checksums:
     running: dict[int, int] = field(default_factory=lambda: {0: 0})
 
     def add(self, content: bytes | memoryview) -> None:
-        self.crc32 = zlib.crc32(content, self.crc32)
+        self.crc32 = zlib_ng.crc32(content, self.crc32)
         self.size += len(content)
 
     def mark(self) -> None:

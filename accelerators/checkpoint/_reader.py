@@ -13,7 +13,6 @@ import os
 import struct
 import threading
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from zlib_ng import zlib_ng
 
 from accelerators.checkpoint import _metadata
 from accelerators.checkpoint._folder import Folder, step_name
@@ -125,7 +125,7 @@ class StepReader:
                     file.seek(span.start)
                     for start in range(span.start, span.end, _CACHED_BYTES):
                         count = cast(io.BufferedReader, file).readinto(buffer[: span.end - start])
-                        crc32 = zlib.crc32(buffer[:count], crc32)
+                        crc32 = zlib_ng.crc32(buffer[:count], crc32)
                     self._require(span, crc32)
 
     def _verify_remote(self, spans: list[Span]) -> None:
@@ -139,7 +139,7 @@ class StepReader:
     def _fetch(self, span: Span) -> bytes:
         with _missing_is_damage():
             content = self._folder.read(f"{step_name(self._step)}/{span.file}", span.start, span.end)
-        self._require(span, zlib.crc32(content, self._files[span.file].running[span.start]))
+        self._require(span, zlib_ng.crc32(content, self._files[span.file].running[span.start]))
         return content
 
     def _require(self, span: Span, crc32: int) -> None:

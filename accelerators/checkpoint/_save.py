@@ -138,7 +138,7 @@ def _write(
 
     try:
         try:
-            written = peers.patiently(worker, lambda: _writer.write_share(folder, step, peers.rank, items, worker))
+            written = peers.patiently(worker, lambda: _writer.write_share(folder, step, peers.rank, items))
             shares = peers.gather(lambda: _writer.pack(written))
             on_first_rank(
                 lambda: _writer.finish(folder, step, metadata, [*map(_writer.unpack, shares)], aliases, paths)

@@ -12,7 +12,6 @@ import pickle
 import uuid
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, BinaryIO, cast
 
@@ -36,8 +35,6 @@ from accelerators.checkpoint._folder import Folder, step_name
 from accelerators.checkpoint._manifest import Checksums
 from accelerators.checkpoint._pieces import Piece, Shape
 from accelerators.checkpoint._serialize import PICKLE_PROTOCOL
-
-_WORTH_A_THREAD = 2**19
 
 
 @dataclass
@@ -65,12 +62,10 @@ def share_out(offers: Sequence[Mapping[str, Piece]]) -> tuple[list[list[str]], M
     return [[item.index.fqn for item in share.items] for share in shares], metadata
 
 
-def write_share(
-    folder: Folder, step: int, rank: int, items: Iterable[tuple[str, Shape | None, Any]], pool: Executor
-) -> Written:
+def write_share(folder: Folder, step: int, rank: int, items: Iterable[tuple[str, Shape | None, Any]]) -> Written:
     listed = []
     with folder.create(f"{step_name(step)}/{_data_file(rank)}") as file:
-        stream = _ChecksummedStream(file, pool)
+        stream = _ChecksummedStream(file)
         for name, offsets, value in items:
             start = stream.checksums.size
             torch.serialization.save(value, cast(BinaryIO, stream), pickle_protocol=PICKLE_PROTOCOL)
@@ -123,11 +118,9 @@ class _MetadataPickler(pickle.Pickler):
 
 
 class _ChecksummedStream:
-    """With a pool, large writes are checksummed in one of its threads meanwhile."""
-
-    def __init__(self, file: BinaryIO, pool: Executor | None = None) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         self.checksums = Checksums()
-        self._file, self._pool = file, pool
+        self._file = file
         self._marked = 0
         self._error: Exception | None = None
 
@@ -135,17 +128,16 @@ class _ChecksummedStream:
         view = memoryview(content).cast("B")
         if self._error:
             return len(view)
-        summing = self._pool.submit(self._add, view) if self._pool and len(view) >= _WORTH_A_THREAD else None
         try:
             for start in range(0, len(view), PORTION):
-                self._file.write(view[start : start + PORTION])
+                portion = view[start : start + PORTION]
+                self._file.write(portion)
+                self.checksums.add(portion)
+                if self.checksums.size - self._marked >= PORTION:
+                    self._mark()
         except Exception as error:
             # It waits for end_item, since torch's zip writer would fail again while closing, and hide it.
             self._error = error
-        if summing:
-            summing.result()
-        else:
-            self._add(view)
         return len(view)
 
     def flush(self) -> None:
@@ -155,12 +147,6 @@ class _ChecksummedStream:
         if self._error:
             raise self._error
         self._mark()
-
-    def _add(self, view: memoryview) -> None:
-        for start in range(0, len(view), PORTION):
-            self.checksums.add(view[start : start + PORTION])
-            if self.checksums.size - self._marked >= PORTION:
-                self._mark()
 
     def _mark(self) -> None:
         self.checksums.mark()

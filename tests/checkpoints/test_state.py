@@ -156,10 +156,10 @@ def test_the_generators_are_restored_unasked(tmp_path):
 def test_save_returns_with_a_copy_and_reuses_its_memory(tmp_path, monkeypatch):
     release, write, addresses = threading.Event(), _writer.write_share, []
 
-    def held_back(folder, step, rank, items, pool):
+    def held_back(folder, step, rank, items):
         assert release.wait(60)
         addresses.append([value.data_ptr() for _, offsets, value in items if offsets])
-        return write(folder, step, rank, items, pool)
+        return write(folder, step, rank, items)
 
     monkeypatch.setattr(_writer, "write_share", held_back)
     checkpoints, state = Checkpoints(tmp_path), numbered(1) | {"losses": [1.0]}
