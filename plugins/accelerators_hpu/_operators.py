@@ -14,7 +14,12 @@ from accelerators.upstream import Private, require
 require("torch", [Private(f"torch._C:_dispatch_{name}") for name in ("key_for_device", "has_kernel_for_dispatch_key")])
 
 # The operators that make complex numbers from real ones.
-_COMPLEX = ("polar", "complex", "view_as_complex", "_fft_r2c", "_fft_c2c", "linalg_eig", "_linalg_eigvals")
+_COMPLEX = (
+    *("polar", "complex", "view_as_complex", "_fft_r2c", "_fft_c2c", "linalg_eig", "_linalg_eigvals"),
+    *(f"fft_{kind}{axes}" for kind in ("fft", "ifft", "hfft", "irfft") for axes in ("", "2", "n")),
+)
+# These are casts, and a kernel for casts would slow down all the others.
+_COMPLEX_METHODS = ("cfloat", "cdouble")
 
 
 @functools.cache
@@ -28,7 +33,19 @@ def register_operators(*, fused_attention: bool) -> Any:
     for name, kernel in kernels.items():
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
             library.impl(name, kernel, key)
+    for name in _COMPLEX_METHODS:
+        setattr(torch.Tensor, name, _off_gaudi(getattr(torch.Tensor, name)))
     return library
+
+
+def _off_gaudi(method: Any) -> Any:
+    @functools.wraps(method)
+    def checked(tensor: torch.Tensor, **options: Any) -> Any:
+        if tensor.device.type == "hpu":
+            _refuse_complex(method.__name__)
+        return method(tensor, **options)
+
+    return checked
 
 
 def _refuse_complex(name: str, *args: Any, **kwargs: Any) -> None:

@@ -49,3 +49,12 @@ def compare_without_the_split_kernel():
 def test_compare_names_deepseeks_attention_where_split_is_wrong():
     first = forked(compare_without_the_split_kernel, preset="trn1-xla")
     assert (first.module, first.operator, first.phase) == ("model.layers.0.self_attn", "split", "forward")
+
+
+@on_ranks("gaudi3-eager", world_size=1)
+@pytest.mark.parametrize("operator", [torch.fft.fft2, torch.fft.irfft, "cfloat"], ids=["fft2", "irfft", "cfloat"])
+def test_gaudi_refuses_the_operators_that_start_with_a_cast_to_complex(device, operator):
+    ones = device.to(torch.ones(2, 2))
+    with pytest.raises(DTypeError, match="no complex numbers"):
+        ones.cfloat() if operator == "cfloat" else operator(ones)
+    assert ones.cpu().cfloat().is_complex()

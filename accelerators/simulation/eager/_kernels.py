@@ -31,6 +31,7 @@ def install(device: DeviceState) -> None:
         "resize_": _resize,
         "set_": lambda device, tensor: tensor.set_(tensor.new_empty(0)),
         "view.dtype": _view_as_dtype,
+        "_efficientzerotensor": lambda device, size, /, **options: torch.zeros(size, **options),  # It has no bytes.
         "histc": _histc,
         "native_layer_norm_backward": _layer_norm_backward,
         "record_stream": lambda device, tensor, stream: None,

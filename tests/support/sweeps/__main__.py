@@ -40,6 +40,8 @@ def main():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         kept = {name for name, entry in read(path).items() if entry["outcome"] == "right" or not arguments.retry}
+        # Importing torch's table seeds the device. That starts native Neuron, which a fork then cannot use.
+        run = run_here if arguments.preset == "trn2-native" else run_in_forks
         run(table, arguments.names or [name for name in table.names() if name not in kept], path)
         results = [entry for name, entry in read(path).items() if name in (arguments.names or table.names())]
     for entry in results:
@@ -60,13 +62,13 @@ def write(path, name, outcome, detail="", seconds=0.0):
         print(json.dumps(entry), file=file)
 
 
-def run(table, names, path):
+def run_in_forks(table, names, path):
     """XLA can abort, so a fork does the work. Another takes over after the entry that ended it."""
     assert "torch_xla" not in sys.modules, "a fork cannot use a runtime that its parent has started"
     while names:
         before = len(path.read_text().splitlines())
         if (child := os.fork()) == 0:
-            work(table, names, path)
+            run_here(table, names, path)
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         names = names[len(path.read_text().splitlines()) - before :]
@@ -76,7 +78,7 @@ def run(table, names, path):
             write(path, names.pop(0), "aborts", signal.Signals(-status).name)
 
 
-def work(table, names, path):
+def run_here(table, names, path):
     from accelerators import AcceleratorError, get_device
 
     device = get_device()
@@ -95,6 +97,7 @@ def work(table, names, path):
                 device.mark_step()
             except RuntimeError:
                 return  # A graph that cannot be lowered is still pending, and would fail the next entry too.
+    signal.alarm(0)
 
 
 sys.exit(main())
