@@ -16,7 +16,7 @@ require(
     [
         Private("torch:Tensor._base"),
         Private("torch:Tensor._version"),
-        Private("torch:Tensor._backward_hooks"),
+        *(Private(f"torch:Tensor.{name}") for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
         Private("torch:Tensor._post_accumulate_grad_hooks"),
         Private("torch:Tensor._make_wrapper_subclass"),
         Private("torch:_amp_foreach_non_finite_check_and_unscale_"),

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from accelerators import AcceleratorError, UnsupportedError, unwrap
+from accelerators import AcceleratorError, ArgumentError, UnsupportedError, unwrap
 from support.ranks import XLA_PRESETS, on_ranks
 
 EVERYWHERE = ("gaudi3-eager", "trn2-native", *XLA_PRESETS)
@@ -499,3 +499,50 @@ def test_gathered_blocks_are_freed_and_prefetched(device, group, monkeypatch, re
     assert max(most) == 1
     # Small letters start a collective, and capitals wait for it. The next block's is always under way.
     assert " ".join(events) == "g0 g1 G0 g2 G1 G2 g2 g1 G2 r2 g0 G1 r1 R2 G0 r0 R1 R0", events
+
+
+def limit(gradient):
+    return gradient.clamp(-0.05, 0.05)
+
+
+def without_odd_rows(gradient):
+    return gradient * (torch.arange(7) % 2 == 0)[:, None].to(gradient.device)
+
+
+def halve(parameter):
+    parameter.grad.mul_(0.5)
+
+
+def hooked(net):
+    net.head.weight.register_hook(without_odd_rows)
+    net.head.weight.register_hook(limit)
+    net.embed.weight.register_post_accumulate_grad_hook(halve)
+    return net
+
+
+@on_both_engines
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_gradient_hooks_see_the_whole_mean_gradient(device, group, when):
+    plain, model = pair(device, lambda: hooked(Net()) if when == "before" else Net())
+    if when == "after":
+        hooked(plain), hooked(model.module)
+    train_alike(device, group, plain, model)
+    one_loss(model.module, device.to(TOKENS[0]))
+    assert type(model.module.head.weight.grad) is type(model.module.head.bias.grad)
+
+
+@on_ranks("cpu")
+def test_a_hook_from_before_shard_is_removed_by_its_handle_or_refused_if_it_holds_a_parameter(device, group):
+    net = Net()
+    weight = net.head.weight
+    handle = weight.register_hook(lambda gradient: gradient + weight)
+    with pytest.raises(ArgumentError, match=r"holds the parameter head\.weight"):
+        device.shard(net)
+    handle.remove()
+    handle = weight.register_hook(torch.zeros_like)
+    model = device.shard(net)
+    one_loss(model, TOKENS[0])
+    assert net.head.weight.grad.norm() == 0
+    handle.remove()
+    one_loss(model, TOKENS[0])
+    assert net.head.weight.grad.norm() > 0

@@ -8,10 +8,10 @@ import weakref
 import torch
 
 from accelerators._interfaces.driver import Driver, require_capability
-from accelerators._utils.messages import list_names
 from accelerators._utils.tensors import dtype_name, dtype_named
 from accelerators.distributed.every_rank import on_every_rank
 from accelerators.distributed.fsdp import checks
+from accelerators.distributed.fsdp.gradient_hooks import put_hooks, take_hooks
 from accelerators.distributed.fsdp.plan import Engine, Options, Plan, Unit
 from accelerators.distributed.fsdp.single_rank import single_rank
 from accelerators.distributed.fsdp.stale_optimizers import mark_replaced, own_attributes
@@ -38,6 +38,7 @@ def shard(
             checks.check_options(device, group.world_size if group else 1, options)
             checks.check_module(module, options)
             restore_ties(module)
+            hooks = take_hooks(module)
             blocks = find_blocks(module, options.blocks)
         checks.check_same(group, checks.describe_options(options))
         peers = _ranks_of_one_model(group, module, options) if group else None
@@ -64,6 +65,7 @@ def shard(
 
         plan = Plan(device, peers, module, options, units, dtypes, list(blocks.values()), recomputed, read)
         model = engine.shard(plan) if peers else single_rank(plan)
+    put_hooks(module, hooks)
     mark_replaced(dict(replaced))
     vars(module)["_accelerators_sharded"] = True
     device.mark_step()
@@ -85,11 +87,6 @@ def _empty(
 ) -> None:
     """Give the module its buffers, and parameters on `meta` for the engine to fill."""
     parameters = dict(module.named_parameters())
-    if hooked := [
-        name for name, each in parameters.items() if each._backward_hooks or each._post_accumulate_grad_hooks
-    ]:
-        message = f"shard() replaces parameters, so the gradient hooks on {list_names(hooked)} no longer run."
-        warnings.warn(f"{message} Change gradients between backward() and the step instead.", stacklevel=4)
     replacements = {id(buffer): buffers[name] for name, buffer in module.named_buffers()}
     replacements |= {id(parameter): _on_meta(device, parameter, dtype) for parameter in parameters.values()}
     replace_tensors(module, replacements)

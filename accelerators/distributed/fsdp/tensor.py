@@ -7,13 +7,15 @@ them goes back into the shards. Both kinds may be collectives.
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.hooks import RemovableHandle
 
 from accelerators._compat import fsdp as private
 from accelerators.distributed.fsdp.calls import Call, stamp
@@ -97,6 +99,18 @@ class Shard(Tensor):
         if (other.dtype, other.device) != (self.dtype, self.device):
             cast(Any, Tensor.data).__set__(self, other)
         self._local_tensor = other._local_tensor
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """A hook's result may be whole, as that of `gradient * mask` is. Each rank then keeps its part."""
+
+        @functools.wraps(hook)
+        def giving_a_shard(gradient: Tensor) -> Tensor | None:
+            result = hook(gradient)
+            if result is None or isinstance(result, Shard) or not isinstance(gradient, Shard):
+                return result
+            return gradient.with_local(gradient._sharding.cut(result))
+
+        return cast(RemovableHandle, super().register_hook(giving_a_shard))  # type: ignore[no-untyped-call]
 
     def data_ptr(self) -> int:
         """Libraries compare these to find tied weights."""
