@@ -409,3 +409,52 @@ def test_whisper_detects_a_language_and_generates_as_from_pretrained_does(device
     )
     assert found.tolist() == expected.tolist()
     assert found[0, 1] in (20, 21)
+
+
+def draw_small(layer):
+    if isinstance(layer, nn.Linear):
+        layer.weight.data.normal_(0, 0.02)
+
+
+def built_and_truncated():
+    net = on_meta(network)
+    for parameter in net.parameters():
+        nn.init.trunc_normal_(parameter, std=0.02)
+    return net
+
+
+def shard_after_apply(device):
+    device.shard(on_meta(network).apply(draw_small))
+
+
+def shard_after_a_loop(device):
+    device.shard(built_and_truncated())
+
+
+def shard_after_a_statement(device):
+    net = on_meta(network)
+    net[2].bias.data.zero_()
+    device.shard(net)
+
+
+@on_ranks("cpu")
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        (shard_after_apply, r"draw_small\(\) sets 0.weight"),
+        (shard_after_a_loop, r"built_and_truncated\(\) sets 0.weight"),
+        (shard_after_a_statement, r"shard_after_a_statement\(\) sets .*bias"),
+    ],
+)
+def test_a_write_after_the_constructor_that_leaves_no_trace_on_meta_is_refused(device, group, script, message):
+    with pytest.raises(ArgumentError, match=message):
+        script(device)
+
+
+@on_ranks("cpu")
+def test_writes_to_other_tensors_or_after_shard_are_not_taken_for_lost_ones(device, group):
+    noise = torch.empty(3)
+    noise.data.normal_()
+    model = device.shard(on_meta(network))
+    model.module[2].bias.data.fill_(2)
+    assert model.module[2].bias.sum() == 2

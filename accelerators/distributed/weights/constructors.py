@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ INITIALIZERS = (
 
 _LIBRARIES = ("torch", "transformers", "peft")
 _INIT_FUNCTIONS = frozenset(name for name in dir(torch.nn.init) if name.endswith("_") and not name.startswith("_"))
+_FILLING_METHODS = frozenset({"zero_", "fill_"})
 _SKIPPED_ON_META = frozenset({"trunc_normal_", "orthogonal_", "sparse_", "dirac_"})
 
 
@@ -46,6 +48,13 @@ class Statement:
     def initializes(self) -> bool:
         is_plain = "init" in self.names or (bool(self.names) and self.names[0] in _INIT_FUNCTIONS)
         return self.writes_unseen or (is_plain and not _INIT_FUNCTIONS.isdisjoint(self.names))
+
+    @property
+    def initializes_unseen(self) -> bool:
+        """Whether it plainly gives a layer's tensor its starting values, and leaves the version as it is."""
+        fills = not _INIT_FUNCTIONS.isdisjoint(self.names) or not _FILLING_METHODS.isdisjoint(self.names)
+        unseen = "data" in self.names or not _SKIPPED_ON_META.isdisjoint(self.names)
+        return fills and unseen and "grad" not in self.names
 
     def named(self, tensors: Collection[str]) -> list[str]:
         """Those of a module's tensors whose whole path it mentions."""
@@ -85,30 +94,36 @@ def _constructor_of(kind: type) -> tuple[Statement, ...]:
     for function in functions:
         if not isinstance(function, FunctionType):
             continue
-        statements = [
-            Statement(names, stored, function.__qualname__, is_library(function))
-            for names, stored in _statements(function.__code__)
-        ]
+        statements = list(statements_of(function.__code__, function.__qualname__, library=is_library(function)))
         found += statements
         mentioned = {name for each in statements for name in each.names}.difference(INITIALIZERS)
         callees = (getattr(kind, name, None) or function.__globals__.get(name) for name in sorted(mentioned))
         wrapped = getattr(function, "__wrapped__", None)
-        functions += [each for each in (wrapped, *callees) if _is_followed(each) and each not in functions]
+        functions += [each for each in (wrapped, *callees) if is_followed(each) and each not in functions]
     return tuple(found)
 
 
-def _is_followed(function: object) -> bool:
+def is_followed(function: object) -> bool:
     return isinstance(function, FunctionType) and (not is_library(function) or function.__name__ == "__init__")
 
 
-def _statements(code: CodeType) -> Iterator[tuple[tuple[str, ...], str | None]]:
+def statements_of(
+    code: CodeType, function: str, *, library: bool = False, end: int | None = None
+) -> Iterator[Statement]:
+    """With `end`, only those before that instruction, and not those of the functions that it defines by name."""
     names: list[str] = []
     for instruction in dis.get_instructions(code):
         operation, value = instruction.opname, instruction.argval
-        if operation.startswith(("STORE_", "POP_", "RETURN_")):
-            yield tuple(names), {"STORE_ATTR": value, "STORE_SUBSCR": "[]", "STORE_SLICE": "[]"}.get(operation)
+        is_last = end is not None and instruction.offset >= end
+        if is_last or operation.startswith(("STORE_", "POP_", "RETURN_")):
+            stored = {"STORE_ATTR": value, "STORE_SUBSCR": "[]", "STORE_SLICE": "[]"}.get(operation)
+            yield Statement(tuple(names), stored, function, library)
             names = []
+            if is_last:
+                return
         elif isinstance(value, CodeType):
-            yield from _statements(value)
+            is_class = not value.co_flags & inspect.CO_OPTIMIZED
+            if not is_class and (end is None or value.co_name.startswith("<")):
+                yield from statements_of(value, function, library=library)
         elif operation.startswith("LOAD_"):
             names += [each for each in (value if isinstance(value, tuple) else (value,)) if isinstance(each, str)]

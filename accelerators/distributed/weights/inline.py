@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from torch import nn
 
 from accelerators._utils.messages import list_names
+from accelerators.distributed.weights.callers import written_by_callers
 from accelerators.distributed.weights.constructors import constructor_of
 from accelerators.distributed.weights.meta import named_tensors
 from accelerators.errors import ArgumentError
@@ -42,6 +43,7 @@ def refuse_inline_values(
                 # An unchanged version shows that a write which would have raised it was in a branch not taken.
                 elif statement.writes_unseen or not 0 < versions[name] == by_layer.get(name):
                     culprits[name] = f"{statement.function}()"
+    culprits = {name: by for name, by in written_by_callers(module) if name in wanted} | culprits
     for name, version in versions.items():
         if version > in_all[name] and name not in redone:
             culprits.setdefault(name, "Code outside the module's initialisers")
