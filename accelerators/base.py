@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -353,26 +352,10 @@ class BaseDevice(ABC):
         scaler: torch.amp.GradScaler | None = None,
         zero_grad: bool = False,
     ) -> Any:
-        from accelerators.distributed.layout.copies import check_step
+        from accelerators.distributed.layout.steps import checked_step
 
-        closure = check_step(optimizer, closure)
-        if scaler is None:
-            result = optimizer.step() if closure is None else optimizer.step(closure=closure)
-        else:
-            from accelerators._ops.step import scaled_step
-
-            # GradScaler takes no closure, since it must see the gradients before the update.
-            result = closure() if closure else None
-            scaled_step(scaler, optimizer)
-        # A surrounding torch.autocast would go on using its casts of the old weights.
-        sys.modules["torch"].clear_autocast_cache()
-        if zero_grad:
-            optimizer.zero_grad()  # Before the mark, so that the gradients are not outputs of a lazy graph.
-        else:
-            from accelerators._runtime.gradients import note_used
-
-            note_used(optimizer)  # So that a checkpoint leaves these gradients out.
-        self.mark_step()
+        result = checked_step(optimizer, closure, scaler, zero_grad)
+        self.mark_step()  # After zero_grad, so that the gradients are not outputs of a lazy graph.
         progress.steps += 1
         progress.thread = threading.get_ident()
         return result

@@ -1,7 +1,8 @@
-"""Telling a gradient that waits for its step from one that a step has used, and that nobody has cleared yet."""
+"""A mark on each gradient: that the ranks have just made it equal, or the version at which a step used it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,15 +10,28 @@ import torch
 import accelerators._compat.checkpoint  # noqa: F401
 
 _USED_AT = "_accelerators_used_at"
+_NOT_YET = -1
+
+
+def note_equal(parameters: Iterable[torch.Tensor]) -> None:
+    """Call this once their gradients have been averaged or compared."""
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            setattr(gradient, _USED_AT, _NOT_YET)
 
 
 def note_used(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Call this after a step. It also serves as an optimizer's hook."""
+    """Call this after a step, so that a checkpoint leaves these gradients out. It can be an optimizer's hook."""
     if not torch.compiler.is_compiling():
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
                     setattr(gradient, _USED_AT, _version(gradient))
+
+
+def is_vouched_for(gradient: torch.Tensor) -> bool:
+    """False for a gradient that the program has assigned, or has written to since a step used it."""
+    return getattr(gradient, _USED_AT, None) == _NOT_YET or not is_waiting(gradient)
 
 
 def is_waiting(gradient: torch.Tensor | None) -> bool:
@@ -26,7 +40,7 @@ def is_waiting(gradient: torch.Tensor | None) -> bool:
 
 
 def _version(gradient: Any) -> int:
-    if not hasattr(gradient, "to_local"):
+    if type(gradient) is torch.Tensor or not hasattr(gradient, "to_local"):
         return int(gradient._version)
     # An engine may add to a shard's local tensor, which has a counter of its own.
     with torch.no_grad():

@@ -179,6 +179,28 @@ def test_a_step_refuses_gradients_that_nobody_averaged_unless_they_are_equal(dev
 
 
 @everywhere
+def test_a_direct_step_is_checked_too_except_inside_no_sync(device, group):
+    model, batch = device.data_parallel(device.to(nn.Linear(3, 1))), device.to(torch.ones(3) * group.rank)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, lr=1)
+
+    def assign():
+        for parameter, gradient in zip(parameters, torch.autograd.grad(model(batch).sum(), parameters), strict=True):
+            parameter.grad = gradient
+
+    assign()
+    with pytest.raises(CollectiveError, match="Nobody has averaged"):
+        optimizer.step()
+    before = model.module.weight.detach().cpu().clone()
+    with model.no_sync():
+        optimizer.step()
+        device.mark_step()
+    assert_close(model.module.weight.detach().cpu(), before - group.rank)
+    with pytest.raises(CollectiveError, match="Nobody has averaged"):
+        optimizer.step(assign)
+
+
+@everywhere
 @pytest.mark.parametrize("habit", ["step", "submodule", "no_grad", "no_sync"])
 def test_buffers_are_rank_zeros_when_they_are_read(device, group, habit):
     torch.manual_seed(0)
@@ -290,3 +312,31 @@ def test_transformers_and_peft_save_on_all_ranks(device, group, tmp_path):
     tuned.module.save_pretrained(tmp_path / "adapter")
     adapted = PeftModel.from_pretrained(loaded, tmp_path / "adapter", torch_device="cpu")
     assert_close(adapted.state_dict(), tuned.module.state_dict(), check_device=False)
+
+
+@on_ranks("cpu")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_optimizer_inside_another_may_hold_other_parameters_on_each_rank(device, group, by_hand):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = device.data_parallel(nn.Linear(3, 1))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1)
+    before = model.module.weight.detach().clone()
+    for _ in range(2):
+        model.zero_grad()
+        model(torch.ones(3) * group.rank).sum().backward()
+        for parameter in model.parameters() if by_hand else ():
+            parameter.grad = parameter.grad.clone()
+        optimizer.step()
+    assert_close(model.module.weight.detach(), before - 1)
+
+
+@on_ranks("cpu")
+def test_a_step_sees_local_values_that_were_copied_into_an_averaged_gradient(device, group):
+    model = device.data_parallel(nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    model.module.bias.grad.fill_(group.rank)
+    with pytest.raises(CollectiveError, match="Nobody has averaged"):
+        optimizer.step()

@@ -10,6 +10,7 @@ import hashlib
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from accelerators._compat.ddp import queue_callback, will_run
+from accelerators._runtime.gradients import is_vouched_for, note_equal
 from accelerators._runtime.state import current_device
 from accelerators.distributed.ddp.replicas import (
     ReplicaError,
@@ -26,6 +28,7 @@ from accelerators.distributed.ddp.replicas import (
     require_same_layout,
 )
 from accelerators.distributed.layout.copies import Copies, JobRanks
+from accelerators.distributed.layout.steps import check_direct_steps
 
 
 class Averaging(Copies, ABC):
@@ -44,12 +47,12 @@ class Averaging(Copies, ABC):
         self.unreached_outputs = 0
         self.local: set[int] = set()
         """The parameters whose gradients this rank has added to since the last averaging."""
-        self._averaged: dict[int, int] = {}  # Each parameter's averaged gradient, until a step uses it.
         self._latest: tuple[list[weakref.ref[Tensor]], bool] | None = None
         self._end: weakref.ref[Any] | None = None  # The engine drops this callback if the backward pass raises.
         self._buffers_before: list[tuple[int, int]] = []
         self._buffers_differ = False
         self._watch(self.state.parameters.values())
+        check_direct_steps()
 
     # What a stack supplies. Every rank calls each of them.
 
@@ -80,7 +83,7 @@ class Averaging(Copies, ABC):
     def before_forward(self) -> None:
         if self._buffers_differ and not self.module.training:
             self._send_buffers()
-        self._buffers_before = self.state.buffer_versions() if self.sends_buffers else []
+        self._buffers_before = self.state.buffer_versions() if self._has_buffers_to_send() else []
 
     def after_forward(self, wrapper: Any, output: Any) -> bool:
         """Returns whether the output shows a tensor through which a backward pass will be noticed."""
@@ -185,12 +188,15 @@ class Averaging(Copies, ABC):
 
     def note_averaged(self, parameters: Iterable[Parameter]) -> None:
         self.local.clear()
-        self._averaged.update({id(each): grad._cdata for each in parameters if (grad := each.grad) is not None})
+        note_equal(parameters)
 
     def _send_buffers(self) -> None:
         self._buffers_differ = False
-        if self.sends_buffers and (buffers := self.state.buffers()) and not self.torch_sends_buffers():
+        if self._has_buffers_to_send() and (buffers := self.state.buffers()) and not self.torch_sends_buffers():
             self.copy_from_first_rank(buffers)
+
+    def _has_buffers_to_send(self) -> bool:
+        return self.sends_buffers and any(self.state.buffer_dicts)
 
     # What `Copies` promises.
 
@@ -207,29 +213,40 @@ class Averaging(Copies, ABC):
             self.copy_from_first_rank(self.state.buffers())
             self._buffers_differ = False
 
+    def keeps_gradients_local(self) -> bool:
+        with suppress(ReferenceError):  # The wrapper has gone, and this object has yet to be collected.
+            return not self.wrapper.require_backward_grad_sync
+        return True
+
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._latest = None
-        names, averaged, local = self.state.names, self._averaged, self.local
+        names, local = self.state.names, self.local
         stepped = [each for group in optimizer.param_groups for each in group["params"] if id(each) in names]
         doubtful = [
             each
             for each in stepped
-            if (grad := each.grad) is not None and (averaged.pop(id(each), None) != grad._cdata or id(each) in local)
+            if (grad := each.grad) is not None and (id(each) in local or not is_vouched_for(grad))
         ]
-        if not doubtful:
-            return
+        if doubtful:
+            self._require_equal(stepped, doubtful)
+
+    def _require_equal(self, stepped: list[Parameter], doubtful: list[Parameter]) -> None:
         from accelerators.distributed.layout.pieces import digest
 
         if device := current_device():
             device.mark_step()  # On a lazy device, each gradient that is read would compile a graph.
         checksums = [None if each.grad is None else digest(each.grad) for each in stepped]
         if len(set(self._gather(hashlib.blake2b(repr(checksums).encode(), digest_size=8).digest()))) > 1:
+            first = self.state.names[id(doubtful[0])]
             raise ReplicaError(
-                f"Nobody has averaged the gradients of {len(doubtful)} parameters, first {names[id(doubtful[0])]!r}, "
+                f"Nobody has averaged the gradients of {len(doubtful)} parameters, first {first!r}, "
                 "and they differ between the ranks, so this step would pull the ranks' weights apart. Run the last "
                 "forward and backward pass of a step outside no_sync(), and average a gradient that you assign with "
-                "group.all_reduce(gradient, 'mean'). For local SGD, call optimizer.step() and device.mark_step()."
+                "group.all_reduce(gradient, 'mean'). For local SGD, call optimizer.step() inside no_sync()."
             )
+        # An optimizer inside this one, as in ZeroRedundancyOptimizer, may hold other parameters on each rank.
+        self.local.difference_update(map(id, doubtful))
+        note_equal(doubtful)
 
     def _gather(self, digest: bytes) -> list[bytes]:
         rows = [[0] * len(digest)] * len(self.ranks)

@@ -34,6 +34,7 @@ class ReplicatedState:
         opted_out = getattr(module, "_ddp_params_and_buffers_to_ignore", ())  # The user sets this, not torch.
         self._ignored = {uncompiled_name(name.removeprefix(".")) for name in opted_out}
         self._modules = [module]
+        self.buffer_dicts = [module._buffers]
         self._members: list[object] = []  # Held, so that no other object gets one of their ids.
         self._member_ids: list[int] = []
         self.parameters: dict[str, Parameter] = {}
@@ -52,14 +53,13 @@ class ReplicatedState:
         if not any(id(each) not in known and isinstance(each, (Parameter, Module)) for each in members):
             return []
         self.parameters = self._not_ignored(self._module.named_parameters(remove_duplicate=False))
+        self.buffer_dicts = [module._buffers for module in modules]
         self.names = {id(each): name for name, each in self.parameters.items()}
         self._modules, self._members, self._member_ids = modules, members, list(map(id, members))
         return [each for each in self.parameters.values() if id(each) not in known]
 
     def buffers(self) -> list[torch.Tensor]:
         """Looked up each time, since a forward pass may replace one."""
-        if not any(module._buffers for module in self._modules):
-            return []
         return list(self._not_ignored(self._module.named_buffers(remove_duplicate=False)).values())
 
     def buffer_versions(self) -> list[tuple[int, int]]:
@@ -127,8 +127,8 @@ def unused_parameters_error(names: Sequence[str], rank: int) -> ReplicaError:
 
 def differentiable_outputs(output: Any) -> list[tuple[torch.Tensor, torch.autograd.graph.Node]]:
     """The tensors through which a backward pass enters a forward pass with this result, each with its node."""
-    leaves = [output] if isinstance(output, torch.Tensor) else pytree.tree_leaves(output)
-    return [(tensor, node) for leaf in leaves for tensor in _find_tensors(leaf) if (node := tensor.grad_fn) is not None]
+    tensors = [output] if isinstance(output, torch.Tensor) else _find_tensors(pytree.tree_leaves(output))
+    return [(tensor, node) for tensor in tensors if (node := tensor.grad_fn) is not None]
 
 
 def add_up_on_hosts(group: Group, numbers: torch.Tensor) -> list[Any]:

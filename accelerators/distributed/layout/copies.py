@@ -11,8 +11,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -21,7 +20,6 @@ from accelerators.distributed.layout.dtensors import is_dtensor
 from accelerators.distributed.layout.shards import row_shard
 from accelerators.protocol import Group
 
-T = TypeVar("T")
 JobRanks = tuple[int, ...]
 """Ranks of torch.distributed's default group, in ascending order."""
 
@@ -51,6 +49,10 @@ class Copies:
 
     def settle(self) -> None:
         """Make equal what may differ in the middle of a step: gradients and buffers. All of `ranks` call this."""
+
+    def keeps_gradients_local(self) -> bool:
+        """Whether the program is inside `no_sync()`."""
+        return False
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Raise if this optimizer's step would pull the copies apart."""
@@ -88,7 +90,7 @@ class Kinds:
 
 def live_copies() -> list[Copies]:
     """Oldest first, and so in the same order on every rank."""
-    return list(_live.values())
+    return [copies for reference in _live.valuerefs() if (copies := reference())]
 
 
 def settle(tensors: Iterable[torch.Tensor]) -> None:
@@ -97,21 +99,6 @@ def settle(tensors: Iterable[torch.Tensor]) -> None:
     for copies in live_copies():
         if any(id(tensor) in wanted for tensor in copies.tensors()):
             copies.settle()
-
-
-def check_step(optimizer: torch.optim.Optimizer, closure: Callable[[], T] | None) -> Callable[[], T] | None:
-    """Have every wrapper check a step's gradients: now, or else after each call of the closure that is returned."""
-    if closure is None:
-        for copies in live_copies():
-            copies.check_step(optimizer)
-        return None
-
-    def checked() -> T:
-        result = closure()
-        check_step(optimizer, None)
-        return result
-
-    return checked
 
 
 def ranks_of(group: Group | dist.ProcessGroup) -> JobRanks:

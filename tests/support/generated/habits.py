@@ -23,7 +23,7 @@ class Plain:
         self.generator, self.seen, self.thawed = torch.Generator().manual_seed(1), {}, False
         net = self.build()
         self.seen["start"] = {key: value.clone() for key, value in net.state_dict().items()}
-        self.model, self.moving_average = self.wrap(net), None
+        self.model, self.moving_average = self.masked(net), None
         self.optimizers = self.make_optimizers()
 
     # What differs between the reference and a rank.
@@ -77,6 +77,19 @@ class Plain:
         torch.manual_seed(seed)
         dtype = {"float64": torch.float64, "bfloat16_module": torch.bfloat16}.get(self.program.precision)
         return Net(self.program).to(dtype or torch.float32)
+
+    def masked(self, net):
+        def mask(gradient):
+            return gradient * torch.tensor([[1.0], [0.0]]).to(gradient.device, gradient.dtype)
+
+        # That wrapper builds the module again.
+        when = self.program.masks and ("after" if self.program.wrapper == "shard_from_meta" else self.program.masks)
+        if when == "before":
+            net.head.weight.register_hook(mask)
+        model = self.wrap(net)
+        if when == "after":
+            unwrap(model).head.weight.register_hook(mask)
+        return model
 
     def make_optimizers(self):
         name, named = self.program.optimizer, dict(self.model.named_parameters())
@@ -261,7 +274,11 @@ class Wrapped(Plain):
         return self.model.no_sync()
 
     def step(self, optimizer, closure=None):
-        self.device.step(optimizer, closure)
+        if self.program.steps_directly:
+            optimizer.step(closure)
+            self.device.mark_step()
+        else:
+            self.device.step(optimizer, closure)
 
     def clip_on_device(self):
         return self.device.clip_grad_norm(self.model, MAX_NORM)
@@ -291,7 +308,7 @@ class Wrapped(Plain):
         if self.saves:
             checkpoints.save({"model": self.model, "optimizers": self.optimizers, **more}, 1)
             checkpoints.wait()
-        self.model = self.wrap(self.build(seed=1))
+        self.model = self.masked(self.build(seed=1))
         if self.thawed:
             self.thaw()
         self.optimizers = self.make_optimizers()

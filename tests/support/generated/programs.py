@@ -54,6 +54,10 @@ class Program:
     precision: str = "float32"
     optimizer: str = "SGD"
     steps: tuple[Step, ...] = (Step(),)
+    steps_directly: bool = False
+    """Whether it calls the optimizer's own `step`."""
+    masks: str | None = None
+    """Whether a hook masks the head's gradient, registered before or after the model is wrapped."""
 
     @property
     def is_sharded(self):
@@ -104,4 +108,6 @@ def programs(draw, *, xla, cpu):
         precision=precision,
         optimizer=draw(one_of((*ELEMENTWISE, *OTHER_OPTIMIZERS), without=lacking)),
         steps=tuple(draw(st.lists(step, min_size=1, max_size=2 if xla else 3))),
+        steps_directly=draw(st.booleans()),
+        masks=draw(one_of([None, None, "before", "after"])),
     )
