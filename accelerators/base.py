@@ -352,9 +352,7 @@ class BaseDevice(ABC):
         scaler: torch.amp.GradScaler | None = None,
         zero_grad: bool = False,
     ) -> Any:
-        from accelerators.distributed.layout.steps import checked_step
-
-        result = checked_step(optimizer, closure, scaler, zero_grad)
+        result = self._checked_step(optimizer, closure, scaler, zero_grad)
         self.mark_step()  # After zero_grad, so that the gradients are not outputs of a lazy graph.
         progress.steps += 1
         progress.thread = threading.get_ident()
@@ -444,6 +442,12 @@ class BaseDevice(ABC):
         from accelerators._ops.autocast import autocast_maker
 
         return functools.cache(functools.partial(autocast_maker, self.name, self.device_type, self.dtypes))
+
+    @functools.cached_property
+    def _checked_step(self) -> Callable[..., Any]:
+        from accelerators.distributed.layout.steps import checked_step
+
+        return checked_step
 
     def _call_torch(self, function: str, *args: Any, default: Any = None) -> Any:
         """Call a function of torch's module for this device type, if it has that one."""

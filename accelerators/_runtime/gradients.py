@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -29,9 +29,14 @@ def note_used(optimizer: torch.optim.Optimizer, *_: Any) -> None:
                     setattr(gradient, _USED_AT, _version(gradient))
 
 
-def is_vouched_for(gradient: torch.Tensor) -> bool:
-    """False for a gradient that the program has assigned, or has written to since a step used it."""
-    return getattr(gradient, _USED_AT, None) == _NOT_YET or not is_waiting(gradient)
+def not_vouched_for(parameters: Iterable[torch.Tensor], changed: Container[int]) -> list[torch.Tensor]:
+    """Those whose id is in `changed`, or whose gradient was assigned, or written to since a step used it."""
+    return [
+        each
+        for each in parameters
+        if (gradient := each.grad) is not None
+        and (id(each) in changed or (getattr(gradient, _USED_AT, None) != _NOT_YET and is_waiting(gradient)))
+    ]
 
 
 def is_waiting(gradient: torch.Tensor | None) -> bool:

@@ -9,16 +9,17 @@ import functools
 import hashlib
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn import Parameter
 
 from accelerators._compat.ddp import queue_callback, will_run
-from accelerators._runtime.gradients import is_vouched_for, note_equal
+from accelerators._runtime.gradients import not_vouched_for, note_equal
 from accelerators._runtime.state import current_device
 from accelerators.distributed.ddp.replicas import (
     ReplicaError,
@@ -48,7 +49,8 @@ class Averaging(Copies, ABC):
         self.local: set[int] = set()
         """The parameters whose gradients this rank has added to since the last averaging."""
         self._latest: tuple[list[weakref.ref[Tensor]], bool] | None = None
-        self._end: weakref.ref[Any] | None = None  # The engine drops this callback if the backward pass raises.
+        self.running: Callable[[], object] = lambda: None
+        """Gives the callback that will end the running backward pass. Autograd drops it if the pass raises."""
         self._buffers_before: list[tuple[int, int]] = []
         self._buffers_differ = False
         self._watch(self.state.parameters.values())
@@ -83,7 +85,8 @@ class Averaging(Copies, ABC):
     def before_forward(self) -> None:
         if self._buffers_differ and not self.module.training:
             self._send_buffers()
-        self._buffers_before = self.state.buffer_versions() if self._has_buffers_to_send() else []
+        if self.sends_buffers and any(self.state.buffer_dicts):
+            self._buffers_before = self.state.buffer_versions()
 
     def after_forward(self, wrapper: Any, output: Any) -> bool:
         """Returns whether the output shows a tensor through which a backward pass will be noticed."""
@@ -96,9 +99,9 @@ class Averaging(Copies, ABC):
         # As in DDP, it is the forward pass that decides whether gradients are averaged.
         outputs, averages = differentiable_outputs(output), wrapper.require_backward_grad_sync
         hook = functools.partial(self._reach_output, wrapper, averages)  # The graph keeps the wrapper alive.
-        for _, node in outputs:
-            node.register_prehook(hook)
-        self._latest = [weakref.ref(tensor) for tensor, _ in outputs], averages
+        for tensor in outputs:
+            cast(Node, tensor.grad_fn).register_prehook(hook)
+        self._latest = list(map(weakref.ref, outputs)), averages
         if averages:
             self.forward_passes += 1
             self.unreached_outputs += len(outputs) or 1
@@ -131,29 +134,25 @@ class Averaging(Copies, ABC):
     def _reach_output(self, wrapper: Any, averages: bool, gradients: object) -> None:
         if torch.autograd._is_checkpoint_valid():  # Not in autograd.grad(), which leaves the parameters alone.
             self.unreached_outputs -= averages
-            if self._end is None or self._end() is None:
+            if self.running() is None:
                 self._begin(averages or self.forward_passes > 0, through_wrapper=True)
 
-    def reach_parameter(self, parameter: Tensor) -> None:
-        self.local.add(id(parameter))
-        if (gradient := parameter.grad) is not None and gradient.is_sparse:
-            # Its values may be a tensor that the backward pass still uses, and DDP's reducer divides them in place.
-            parameter.grad = gradient.clone()
-        if self._end is None or self._end() is None:
-            if self._latest and _leads_through(self._latest[0]):
-                self._begin(self._latest[1] or self.forward_passes > 0, through_wrapper=True)
-            else:
-                self._begin(self.wrapper.require_backward_grad_sync, through_wrapper=False)
+    def begin_at_parameter(self) -> None:
+        """Notice a backward pass that no output has shown."""
+        if self._latest and _leads_through(self._latest[0]):
+            self._begin(self._latest[1] or self.forward_passes > 0, through_wrapper=True)
+        else:
+            self._begin(self.wrapper.require_backward_grad_sync, through_wrapper=False)
 
     def _begin(self, averages: bool, *, through_wrapper: bool) -> None:
         def end() -> None:
-            self._end = None
+            self.running = lambda: None
             if averages and self.end_backward():
                 self.start_over()
                 self.averagings += 1
                 self._send_buffers()
 
-        self._end = weakref.ref(end)
+        self.running = weakref.ref(end)
         # Queued twice, to come after the callback with which DDP's reducer finishes.
         queue_callback(lambda: queue_callback(end))
         self.begin_backward(averages, through_wrapper)
@@ -192,11 +191,9 @@ class Averaging(Copies, ABC):
 
     def _send_buffers(self) -> None:
         self._buffers_differ = False
-        if self._has_buffers_to_send() and (buffers := self.state.buffers()) and not self.torch_sends_buffers():
+        has_some = self.sends_buffers and any(self.state.buffer_dicts)
+        if has_some and (buffers := self.state.buffers()) and not self.torch_sends_buffers():
             self.copy_from_first_rank(buffers)
-
-    def _has_buffers_to_send(self) -> bool:
-        return self.sends_buffers and any(self.state.buffer_dicts)
 
     # What `Copies` promises.
 
@@ -220,17 +217,12 @@ class Averaging(Copies, ABC):
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._latest = None
-        names, local = self.state.names, self.local
+        names = self.state.names
         stepped = [each for group in optimizer.param_groups for each in group["params"] if id(each) in names]
-        doubtful = [
-            each
-            for each in stepped
-            if (grad := each.grad) is not None and (id(each) in local or not is_vouched_for(grad))
-        ]
-        if doubtful:
+        if doubtful := not_vouched_for(stepped, self.local):
             self._require_equal(stepped, doubtful)
 
-    def _require_equal(self, stepped: list[Parameter], doubtful: list[Parameter]) -> None:
+    def _require_equal(self, stepped: list[Tensor], doubtful: list[Tensor]) -> None:
         from accelerators.distributed.layout.pieces import digest
 
         if device := current_device():
@@ -255,8 +247,14 @@ class Averaging(Copies, ABC):
 
 
 def _note_gradient(owner: weakref.ref[Averaging], parameter: Tensor) -> None:
-    if (averaging := owner()) is not None and parameter.requires_grad:
-        averaging.reach_parameter(parameter)
+    if (averaging := owner()) is None or not parameter.requires_grad:
+        return
+    averaging.local.add(id(parameter))
+    if (gradient := parameter.grad) is not None and gradient.is_sparse:
+        # Its values may be a tensor that the backward pass still uses, and DDP's reducer divides them in place.
+        parameter.grad = gradient.clone()
+    if averaging.running() is None:
+        averaging.begin_at_parameter()
 
 
 def _leads_through(outputs: list[weakref.ref[Tensor]]) -> bool:

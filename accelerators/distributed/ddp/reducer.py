@@ -88,7 +88,7 @@ class ReducerAveraging(Averaging):
         ddp = self.wrapper
         if self._reducing and through_wrapper:
             return
-        if not (averages and through_wrapper) or self._by_hand or self._leaves_out_parameters():
+        if not (averages and through_wrapper) or self._by_hand or (self.may_be_partial() and self._is_partial()):
             if self.forward_passes or self._reducing:
                 ddp.reducer._reset_state()  # It would take the first gradient for the start of a whole pass.
             self.forward_passes, self._reducing, self._by_hand = 0, False, self._by_hand or averages
@@ -145,10 +145,10 @@ class ReducerAveraging(Averaging):
     def _finds_unused(self) -> bool:
         return bool(self.wrapper.find_unused_parameters and not self.wrapper.static_graph)
 
-    def _leaves_out_parameters(self) -> bool:
-        """Whether this is one of several passes that each reach some parameters, which the reducer cannot take."""
+    def _is_partial(self) -> bool:
+        """Whether the running pass reaches only some parameters, and the reducer cannot take that."""
         ddp = self.wrapper
-        if not self.may_be_partial() or ddp.find_unused_parameters or ddp.static_graph or ddp._join_config.enable:
+        if ddp.find_unused_parameters or ddp.static_graph or ddp._join_config.enable:
             return False
         return len(self._views_of_used_parameters()) < len(self._trainable())
 

@@ -125,10 +125,10 @@ def unused_parameters_error(names: Sequence[str], rank: int) -> ReplicaError:
     )
 
 
-def differentiable_outputs(output: Any) -> list[tuple[torch.Tensor, torch.autograd.graph.Node]]:
-    """The tensors through which a backward pass enters a forward pass with this result, each with its node."""
+def differentiable_outputs(output: Any) -> list[torch.Tensor]:
+    """The tensors through which a backward pass enters a forward pass with this result."""
     tensors = [output] if isinstance(output, torch.Tensor) else _find_tensors(pytree.tree_leaves(output))
-    return [(tensor, node) for tensor in tensors if (node := tensor.grad_fn) is not None]
+    return [tensor for tensor in tensors if not tensor.is_leaf]
 
 
 def add_up_on_hosts(group: Group, numbers: torch.Tensor) -> list[Any]:
