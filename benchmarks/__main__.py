@@ -9,6 +9,7 @@ import sys
 _USUAL = (
     "cold_start",
     "hot_paths",
+    "step",
     "start_up",
     "rendezvous",
     "stalls",
