@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from accelerators import DTypeError
+from accelerators import DTypeError, UnsupportedError
 from support.ranks import XLA_PRESETS, on_ranks
 
 on_xla = on_ranks(*XLA_PRESETS, world_size=1)
@@ -23,7 +23,19 @@ def written_through_a_split(x):
     return x
 
 
+def written_through(view):
+    def case(x):
+        x = x * 1
+        view(x).mul_(2)
+        return x
+
+    return case
+
+
 CASES = {
+    "fill_diagonal_": lambda x: (x[0, 0].clone().fill_diagonal_(0), x.new_zeros(7, 3).fill_diagonal_(1, wrap=True)),
+    "strides are a view": written_through(lambda x: x.as_strided((2, 3, 2), (2, 20, 6), 11)),
+    "unfold is a view": written_through(lambda x: x.unfold(1, 1, 2)),
     "split": lambda x: x.split([1, 2], -1),
     "split is a view": written_through_a_split,
     "unfold": lambda x: x.unfold(1, 2, 1),
@@ -78,6 +90,20 @@ def test_values_and_gradients_are_the_cpus(device, name):
 def test_the_kernels_hold_in_inference_mode(device, name):
     with torch.inference_mode():
         assert_close([each.cpu() for each in evaluate(name, device.to(image()))], evaluate(name, image()))
+
+
+@on_ranks("trn1-xla", world_size=1)
+def test_a_write_that_cannot_reach_its_tensor_is_refused(device):
+    x = device.to(image())
+    assert_close(torch.view_as_real(torch.complex(x, x)).square().sum(-1).cpu(), 2 * image().square())
+    both = torch.complex(x, x)
+    both.real.mul_(2)
+    with pytest.raises(UnsupportedError, match="wrote in place to the result of view_as_real"):
+        both.cpu()
+    parameter = torch.nn.Parameter(both)
+    parameter.abs().sum().backward()
+    with pytest.raises(UnsupportedError, match="Keep a complex parameter as a real one"):
+        device.step(torch.optim.Adam([parameter]))
 
 
 @on_xla

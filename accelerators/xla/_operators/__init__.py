@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from accelerators.upstream import installed
-from accelerators.xla._operators import casts, experts, generic, layers, reductions, sorting, views
+from accelerators.xla._operators import casts, copies, experts, generic, layers, reductions, sorting, views
 from accelerators.xla._settings import is_on
 
 Kernel = Callable[..., Any]
@@ -133,9 +133,13 @@ def _rows(compiles_sort: bool) -> Iterator[tuple[str, Kernel]]:
     table = KERNELS | {name: kernel for name, kernel in _LACKING.items() if _is_lacking(name)}
     table |= {} if compiles_sort else _WITHOUT_SORT
     table[_REFUSING_SCALARS] = generic.scalar_on_host
-    if is_on(os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "")):
+    if not _functionalizes():
         table[_NEEDING_FUNCTIONALIZATION] = generic.torchs_own
     return ((name, kernel) for names, kernel in table.items() for name in names.split())
+
+
+def _functionalizes() -> bool:
+    return not is_on(os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", ""))
 
 
 def _by_key(name: str, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel]]:
@@ -154,13 +158,18 @@ def _by_key(name: str, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel]]:
     below, above = (torch.library.get_kernel(overload, key).call_boxed for key in ("XLA", "AutogradXLA"))
     yield "XLA", lambda keys, /, *args, **kwargs: layered(functools.partial(below, keys), *args, **kwargs)
 
+    # These make views out of other views, or copies that need a version counter of their own.
+    always = name == "unfold" or (name == "as_strided" and not _functionalizes())
+
     def differentiated(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args):
+        if always or (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args)):
             return layered(functools.partial(above, keys), *args, **kwargs)
         return above(keys, *args, **kwargs)
 
     if name in _DIFFERENTIATED.split():
         yield "AutogradXLA", differentiated
+    elif name in ("view_as_complex", "view_as_real") and not _functionalizes():
+        yield "AutogradXLA", lambda keys, values: copies.watched(above(keys, values).clone(), name)
 
 
 def _without_gradient() -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accelerators.xla._operators.copies import watched
 from accelerators.xla._operators.generic import Stock, on_host
 
 
@@ -34,12 +35,33 @@ def slice_scatter_in_range(stock: Stock, values: Tensor, source: Tensor, *positi
 
 
 def as_strided(stock: Stock, values: Tensor, size: list[int], stride: list[int], offset: int | None = None) -> Any:
-    """torch_xla takes any strides for those of a transposed block. Other views are gathered, and so are copies."""
+    """torch_xla takes any strides for those of a transposed block. Other views are sliced, or else gathered."""
     if _is_block(size, stride):
         return stock(values, size, stride, offset)
     if 0 in size and not values.requires_grad:
         return values.new_empty(size)
-    return values.reshape(-1)[_positions(size, stride, offset, values.device)]
+    if (view := _sliced(values, size, stride, offset or 0)) is not None:
+        return view
+    return watched(values.reshape(-1)[_positions(size, stride, offset, values.device)], "as_strided")
+
+
+def _sliced(values: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor | None:
+    """The view as slices and reshapes, which torch_xla can write through. None if each row is not within its stride."""
+    if 0 in size:
+        return None
+    axes = sorted((axis for axis, length in enumerate(size) if length > 1), key=lambda axis: -stride[axis])
+    view = values.reshape(-1)
+    for at, axis in enumerate(axes):
+        rows, step = size[axis], stride[axis]
+        if axis == axes[-1] and step:
+            view = view[..., offset : offset + (rows - 1) * step + 1 : step]
+            return view.permute([axes.index(each) for each in sorted(axes)]).view(size)
+        start = min(offset, view.size(-1) - rows * step)
+        offset -= start
+        if start < 0 or offset + sum((size[each] - 1) * stride[each] for each in axes[at + 1 :]) >= step:
+            return None
+        view = view[..., start : start + rows * step].unflatten(-1, (rows, step))
+    return view[offset : offset + 1].view(size)
 
 
 def reshape_in_place(stock: Stock, values: Tensor, size: list[int], *args: Any, **kwargs: Any) -> Tensor:
@@ -52,7 +74,7 @@ def reshape_in_place(stock: Stock, values: Tensor, size: list[int], *args: Any, 
 
 def as_strided_copy(stock: Stock, values: Tensor, *layout: Any) -> Any:
     """Only its gradient is wrong."""
-    return as_strided(stock, values, *layout) if values.requires_grad else stock(values, *layout)
+    return as_strided(stock, values.clone(), *layout) if values.requires_grad else stock(values, *layout)
 
 
 def as_strided_scatter(
@@ -84,10 +106,14 @@ def _positions(size: list[int], stride: list[int], offset: int | None, device: t
 def unfold(stock: Stock, values: Tensor, dim: int, size: int, step: int) -> Tensor:
     if not values.dim():
         return values.reshape(1)[:size]
+    layout = torch.empty(values.shape, device="meta").unfold(dim, size, step)
+    if (view := _sliced(values, layout.shape, layout.stride(), 0)) is not None:
+        return view
     windows = torch.arange(values.size(dim), device="cpu").unfold(0, size, step)
     dim %= values.dim()
     picked = values.index_select(dim, windows.flatten().to(values.device))
-    return picked.view(*values.shape[:dim], *windows.shape, *values.shape[dim + 1 :]).movedim(dim + 1, -1)
+    picked = picked.view(*values.shape[:dim], *windows.shape, *values.shape[dim + 1 :])
+    return watched(picked.movedim(dim + 1, -1), "unfold")
 
 
 def diagonal(stock: Stock, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:

@@ -1,11 +1,12 @@
-"""torch's own table of operators, in float32 and with gradients. It needs expecttest."""
+"""torch's own table of operators, in float32, with gradients and in place. It needs expecttest."""
 
 import functools
 import os
+from contextlib import suppress
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from accelerators import AcceleratorError
 from support.sweeps import NotRunError
@@ -34,6 +35,9 @@ def check(device, name):
             continue
         try:
             found = evaluate(info, sample, device.torch_device, gradients=not is_random)
+            if not is_random:
+                found += writes(info, sample, device.torch_device)
+                expected += writes(info, sample, torch.device("cpu"))
         except AcceleratorError as error:
             refusal = error
             continue
@@ -115,6 +119,41 @@ def evaluate(info, sample, where, gradients):
         ]
         outputs += torch.autograd.grad(ends, inputs, weights, allow_unused=True)
     return outputs
+
+
+def writes(info, sample, where):
+    """The first argument after the operator's in-place form, and after a write to a result that is a view of it."""
+
+    def operands():
+        moved = tree_map_only(torch.Tensor, lambda each: each.detach().clone().to(where), (sample.args, sample.kwargs))
+        return sample.input.detach().clone(memory_format=torch.contiguous_format).to(where), *moved
+
+    results = []
+    for kind in kinds_of_writes(info, sample):
+        first, args, kwargs = operands()
+        if kind == "in place":
+            info.inplace_variant(first, *args, **kwargs)
+        else:
+            tree_leaves(info.op(first, *(sample.args if info.name == "tensor_split" else args), **kwargs))[-1].add_(1)
+        results.append(first)
+    return results
+
+
+def kinds_of_writes(info, sample):
+    """Those that the CPU takes, where their result is defined."""
+    if not torch.is_tensor(sample.input) or info.name.startswith(("resize", "to")):
+        return
+    first = sample.input.detach().clone(memory_format=torch.contiguous_format)
+    args, kwargs = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (sample.args, sample.kwargs))
+    with suppress(Exception):
+        result = tree_leaves(info.op(first, *args, **kwargs))[-1]
+        if result._base is first:
+            first.zero_()
+            if result.add_(1).abs().sum() == first.abs().sum() != 0:  # No element appears twice.
+                yield "view"
+    with suppress(Exception):
+        info.inplace_variant(first, *args, **kwargs)
+        yield "in place"
 
 
 def differences(found, expected, any_values):
