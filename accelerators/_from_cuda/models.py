@@ -83,7 +83,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return self._feature("join", "Give every rank the same number of batches.")(*args, **options) or nullcontext()
 
     def register_comm_hook(self, state: object, hook: Any) -> None:
-        self._feature("register_comm_hook", "Leave the hook out.")(state, hook)
+        # torch refuses its bfloat16 hooks without NCCL, by their names, although they need nothing of it.
+        self._feature("register_comm_hook", "Leave the hook out.")(state, lambda state, bucket: hook(state, bucket))
 
     def _feature(self, name: str, remedy: str) -> Any:
         if not hasattr(self._wrapper, name) and groups.job().world_size > 1:

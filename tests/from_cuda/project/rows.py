@@ -6,7 +6,9 @@ import functools
 import io
 import os
 import random
+import sys
 import warnings
+from contextlib import nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ from checks import REAL, library, on_device, raises, refused, run_all, same
 from torch import nn
 from torch.cuda import CUDAGraph, max_memory_allocated
 from torch.cuda.amp import GradScaler, autocast, custom_bwd, custom_fwd
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 from torch.utils.data import DataLoader
@@ -380,6 +383,11 @@ def check_ddp():
     reference.zero_grad()
     reference(batch(RANK)).sum().backward()
     same(model.module[0].weight.grad, reference[0].weight.grad)
+    model = DDP(nn.Linear(2, 1).cuda())
+    with refused("has no register_comm_hook") if "torch_xla" in sys.modules else nullcontext():
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    model(torch.full((2,), 2.0 * RANK, device="cuda")).backward()
+    assert model.module.weight.grad.tolist() == [[dist.get_world_size() - 1.0] * 2]
 
 
 def check_data_parallel():
