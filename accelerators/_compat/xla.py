@@ -16,6 +16,7 @@ require(
         Private("torch.random:manual_seed", uses=("_seed_custom_device",), before="2.10"),
         Private("torch.utils.checkpoint:checkpoint", uses=("_checkpoint_without_reentrant_generator",)),
         Private("torch.utils.checkpoint:CheckpointFunction.backward", uses=("run_function",)),
+        Private("torch:inference_mode.__exit__", uses=("_inference_mode_context",)),
         Private("torch.utils._pytree:tree_flatten"),
         Private("torch:ops.aten._copy_from_and_resize"),
     ],

@@ -16,6 +16,7 @@ from accelerators.errors import DeviceUnavailableError, PlacementError, Rendezvo
 from accelerators.protocol import Probe, Ranks, Status
 from accelerators.xla._autocast import register_autocast_rules
 from accelerators.xla._batchnorm import register_batch_norm
+from accelerators.xla._inference import support_inference_mode
 from accelerators.xla._operators import register_operators
 from accelerators.xla._recompute import support_torch_checkpoint
 
@@ -31,6 +32,7 @@ def start(name: str, pjrt_device: str, ranks: Ranks, compiles_sort: bool) -> Non
     register_batch_norm()
     register_operators(compiles_sort)
     support_torch_checkpoint()
+    support_inference_mode()
     _follow_torchs_seed()
     if not was_running:  # Otherwise the script may have seeded torch_xla itself.
         xm.set_rng_state(torch.initial_seed())

@@ -85,11 +85,13 @@ def test_values_and_gradients_are_the_cpus(device, name):
     assert_close([each.cpu() for each in found], evaluate(name, image().requires_grad_()), atol=1e-3, rtol=1e-3)
 
 
-@on_ranks("trn1-xla", world_size=1)
-@pytest.mark.parametrize("name", ["split", "amax of everything", "pixel shuffle", "topk"])
-def test_the_kernels_hold_in_inference_mode(device, name):
-    with torch.inference_mode():
-        assert_close([each.cpu() for each in evaluate(name, device.to(image()))], evaluate(name, image()))
+@on_xla
+def test_a_model_runs_in_inference_mode(device):
+    layer = torch.nn.Linear(3, 2)
+    expected = layer(image()).detach()
+    found = torch.inference_mode()(device.to(layer))(device.to(image()))
+    assert torch.is_grad_enabled() and not found.requires_grad
+    assert_close(found.cpu(), expected)
 
 
 @on_ranks("trn1-xla", world_size=1)

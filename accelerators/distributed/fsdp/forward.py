@@ -140,7 +140,7 @@ class _Gathering:
     @contextmanager
     def gathered(self, inputs: object, outputs: list[Any]) -> Iterator[None]:
         with ExitStack() as stack:
-            if torch.is_inference_mode_enabled():  # torch_xla cannot take a view of a parameter in that mode.
+            if torch.is_inference_mode_enabled():  # Its tensors have no version, by which we see a write.
                 stack.enter_context(torch.inference_mode(False))
                 stack.enter_context(torch.no_grad())
             outermost = stack.enter_context(self._passes.outermost(self))
