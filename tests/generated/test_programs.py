@@ -4,6 +4,7 @@ CI runs a few with a fixed seed. `GENERATED_PROGRAMS=2000 GENERATED_SEED=1 pytes
 each job, and prints the smallest program that it finds to fail.
 """
 
+import itertools
 import os
 
 import pytest
@@ -34,10 +35,12 @@ def generated(strategy, count):
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("job", JOBS, ids=repr)
 def test_a_program_ends_as_one_plain_process_does(job, tmp_path_factory):
-    xla = job.preset in XLA_PRESETS
+    xla, numbers = job.preset in XLA_PRESETS, itertools.count(1)
 
     @generated(programs(xla=xla, cpu=job.preset == "cpu"), 8 if xla else 50)
     def check(program):
+        if xla and next(numbers) % 100 == 0:
+            job.close()  # XLA's CPU compiler maps about 40 regions for each graph, and Linux allows a process 65,530.
         assert not job.run(differences, program=program, folder=tmp_path_factory.mktemp("program"))[0]
 
     check()

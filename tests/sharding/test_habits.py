@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from accelerators import AcceleratorError, ArgumentError, UnsupportedError, unwrap
-from support.ranks import XLA_PRESETS, on_ranks
+from support.ranks import XLA_PRESETS, jobs, on_ranks
 
 EVERYWHERE = ("gaudi3-eager", "trn2-native", *XLA_PRESETS)
 on_all = on_ranks(quick="cpu", full=EVERYWHERE)
@@ -546,3 +546,18 @@ def test_a_hook_from_before_shard_is_removed_by_its_handle_or_refused_if_it_hold
     handle.remove()
     one_loss(model, TOKENS[0])
     assert net.head.weight.grad.norm() > 0
+
+
+def averaged(device, group, foreach):
+    model, average = (device.shard(nn.Linear(3, 3).bfloat16().requires_grad_(trains)) for trains in (True, False))
+    kept, new = average.module.weight, model.module.weight
+    with torch.no_grad():
+        kept.fill_(1), new.fill_(3)
+        torch._foreach_lerp_([kept], [new], 0.5) if foreach else kept.lerp_(new, 0.5)
+    return kept.tolist()
+
+
+@pytest.mark.parametrize("job", [*jobs("cpu", full=EVERYWHERE), *jobs("cpu", world_size=1)], ids=repr)
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_frozen_average_in_bfloat16_follows_float32_master_weights(job, foreach):
+    assert job.run(averaged, foreach=foreach)[0] == [[2] * 3] * 3

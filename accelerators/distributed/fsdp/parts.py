@@ -30,7 +30,7 @@ _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
 def on_parts(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if _is_elementwise(name) and not (name == "where" and len(args) == 1):
-        return _elementwise(func, writes(name, kwargs), args, kwargs)
+        return _elementwise(func, name, args, kwargs)
     if name in ("sum", "norm", "linalg_vector_norm", "_foreach_norm"):
         return _total(name, args, kwargs)
     if name == _UNSCALE or name.startswith("_fused_") or _is_elementwise_for_each(name):
@@ -51,7 +51,7 @@ def _is_elementwise_for_each(name: str) -> bool:
     return single != name and (_is_elementwise(single) or _is_elementwise(single.rstrip("_")))
 
 
-def _parts(operands: Sequence[Any], target: object) -> tuple[Sharding | None, list[Any]] | None:
+def _parts(operands: Sequence[Any], target: object, name: str) -> tuple[Sharding | None, list[Any]] | None:
     """Each operand's part, if all are spread alike or are scalars. A whole one is cut only for a write to a shard."""
     tensors = [each for each in operands if isinstance(each, Tensor)]
     if (sharding := next(filter(None, map(sharding_of, tensors)), None)) is None:
@@ -63,7 +63,8 @@ def _parts(operands: Sequence[Any], target: object) -> tuple[Sharding | None, li
     for each in operands:
         if isinstance(each, Tensor):
             if (part := sharding.local_of(each)) is not None:
-                each = part
+                # A frozen average keeps the module's dtype beside float32 master weights, and `lerp_` takes only one.
+                each = part.to(cast(Tensor, target).dtype) if may_cut and "lerp" in name else part
             elif sharding_of(each) or is_dtensor(each) or (each.dim() and not may_cut):
                 return None
             elif each.dim():
@@ -72,10 +73,10 @@ def _parts(operands: Sequence[Any], target: object) -> tuple[Sharding | None, li
     return sharding, parts
 
 
-def _elementwise(func: Any, in_place: bool, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _elementwise(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     operands = (*args, *kwargs.values())
-    target = (operands[0] if kwargs.get("out") is None else kwargs["out"]) if in_place else None
-    sharding, parts = _parts(operands, target) or (None, [])
+    target = (operands[0] if kwargs.get("out") is None else kwargs["out"]) if writes(name, kwargs) else None
+    sharding, parts = _parts(operands, target, name) or (None, [])
     if sharding is None:
         return NotImplemented
     result = func(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :], strict=True)))
@@ -91,7 +92,8 @@ def _for_each(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, An
     """Optimizers' kernels take lists, in which the tensors at one index belong together."""
     in_place = name.endswith("_")
     lists = [at for at, each in enumerate(args) if isinstance(each, (list, tuple)) and each]
-    columns = [_parts(each, each[0] if in_place else None) for each in zip(*(args[at] for at in lists), strict=True)]
+    together = zip(*(args[at] for at in lists), strict=True)
+    columns = [_parts(each, each[0] if in_place else None, name) for each in together]
     if not columns or None in columns:
         return NotImplemented
     shardings, parts = zip(*cast("list[tuple[Any, Any]]", columns), strict=True)

@@ -39,6 +39,11 @@ class _Master(nn.Parameter):
 
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with private.plain_functions():
+            # A frozen average keeps the module's dtype beside float32 master weights, and `lerp_` takes only one.
+            if name == "lerp_" and args[1:]:
+                args = args[0], args[1].to(args[0].dtype), *args[2:]
+            elif name == "_foreach_lerp_" and args[1:]:
+                args = args[0], [end.to(start.dtype) for start, end in zip(*args[:2], strict=True)], *args[2:]
             return func(*(args if name == "__set__" or writes(name, kwargs) else map(cast, args)), **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
