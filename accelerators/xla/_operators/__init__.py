@@ -31,7 +31,9 @@ KERNELS: dict[str, Kernel] = {
     "view_as_real": lambda stock, values: torch.view_as_real_copy(values),
     "diagonal diagonal_copy": views.diagonal,
     # Wrong values.
+    "expand": views.expand,
     "as_strided_ resize_": views.reshape_in_place,
+    "as_strided_": views.as_strided_in_place,
     "as_strided_copy": views.as_strided_copy,
     "as_strided_scatter": views.as_strided_scatter,
     "diagonal_scatter": views.diagonal_scatter,
@@ -91,7 +93,7 @@ _REFUSING_SCALARS = """
     norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype cumsum cumprod cummax _softmax _softmax_backward_data _log_softmax
     _log_softmax_backward_data sort sort.stable topk kthvalue gather index_select index_add index_copy
     index_fill_.int_Scalar index_fill_.int_Tensor scatter.src scatter.value scatter.reduce scatter.value_reduce
-    scatter_.src scatter_.value scatter_add scatter_add_ index_add_
+    scatter_.src scatter_.value scatter_add scatter_add_ index_add_ index_copy_
     scatter_reduce.two squeeze_copy.dim squeeze_copy.dims
 """
 # torch_xla refuses these without functionalization, although torch's own kernels work there.
@@ -123,6 +125,8 @@ def register_operators(compiles_sort: bool) -> Any:
         for name, layered in kernels.items():
             for variant in _out_variants(name) if layered != [generic.scalar_on_host] else ():
                 library.impl(variant, functools.partial(generic.into_out, _overload(name), variant), "XLA")
+            if (in_place := re.sub(r"\.|$", r"_\g<0>", name, count=1)) not in kernels and _is_xlas_own(in_place):
+                library.impl(in_place, functools.partial(generic.in_place, _overload(name)), "XLA")
             for key, kernel in _by_key(name, layered):
                 library.impl(name, kernel, key, with_keyset=True)
     return library
@@ -174,7 +178,7 @@ def _by_key(name: str, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel]]:
 
 def _without_gradient() -> list[str]:
     """The operators, such as `std` and `selu`, whose XLA kernel hides the decomposition that autograd needs."""
-    registered = torch._C._dispatch_get_registrations_for_dispatch_key("XLA")
+    registered = sorted(_registered_for_xla())
     names = [name.removeprefix("aten::") for name in registered if re.match("aten::[a-z]", name)]  # Public ones.
     return [
         name
@@ -194,6 +198,16 @@ def _out_variants(name: str) -> list[Any]:
     siblings = (getattr(own.overloadpacket, each) for each in own.overloadpacket.overloads())
     found = (each for each in siblings if each is not own and inputs(each) == inputs(own))
     return [each for each in found if _has_kernel(each.name().removeprefix("aten::"), "XLA")]
+
+
+def _is_xlas_own(name: str) -> bool:
+    """Whether torch_xla has a kernel of this name. That of an in-place form calls its own, not our replacement."""
+    return f"aten::{name}" in _registered_for_xla()
+
+
+@functools.cache
+def _registered_for_xla() -> frozenset[str]:
+    return frozenset(torch._C._dispatch_get_registrations_for_dispatch_key("XLA"))
 
 
 def _is_lacking(name: str) -> bool:

@@ -56,6 +56,11 @@ def torchs_own(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
     return stock.operator._op_dk(next(filter(stock.operator.has_kernel_for_dispatch_key, keys)), *args, **kwargs)
 
 
+def in_place(operator: Any, values: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """An in-place form, by way of the plain operator."""
+    return values.copy_(operator(values, *args, **kwargs))
+
+
 def into_out(operator: Any, variant: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An `out=` variant, by way of the plain operator."""
     outputs = [kwargs.pop(each.name) for each in variant._schema.arguments if each.is_out]

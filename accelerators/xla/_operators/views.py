@@ -72,6 +72,21 @@ def reshape_in_place(stock: Stock, values: Tensor, size: list[int], *args: Any, 
     return values
 
 
+def as_strided_in_place(
+    stock: Stock, values: Tensor, size: list[int], stride: list[int], offset: int | None = None
+) -> Any:
+    if _is_block(size, stride):
+        return stock(values, size, stride, offset)
+    torch.ops.aten._copy_from_and_resize(values.reshape(-1)[_positions(size, stride, offset, values.device)], values)
+    return values
+
+
+def expand(stock: Stock, values: Tensor, size: list[int], **options: Any) -> Any:
+    """torch_xla's result is a copy. One that repeats no element may be written to, so it must be a view."""
+    result = stock(values, size, **options)
+    return values.view(result.shape) if result.numel() == values.numel() else result
+
+
 def as_strided_copy(stock: Stock, values: Tensor, *layout: Any) -> Any:
     """Only its gradient is wrong."""
     return as_strided(stock, values.clone(), *layout) if values.requires_grad else stock(values, *layout)

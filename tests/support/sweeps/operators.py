@@ -26,6 +26,11 @@ def names():
 
 
 def check(device, name):
+    for writing in (False, True):
+        compare(device, name, writing)
+
+
+def compare(device, name, writing):
     """All samples share one graph, since compiling takes most of the time on XLA."""
     info, pairs, refusal, failures = OPERATORS[name], [], None, []
     for sample in samples(info):
@@ -34,10 +39,10 @@ def check(device, name):
         except Exception:
             continue
         try:
-            found = evaluate(info, sample, device.torch_device, gradients=not is_random)
-            if not is_random:
-                found += writes(info, sample, device.torch_device)
-                expected += writes(info, sample, torch.device("cpu"))
+            if not writing:
+                found = evaluate(info, sample, device.torch_device, gradients=not is_random)
+            else:
+                found, expected = (writes(info, sample, where) for where in (device.torch_device, "cpu"))
         except AcceleratorError as error:
             refusal = error
             continue
