@@ -52,14 +52,15 @@ def _contenders(group: Group, accelerator: Any, fabric: Any, width: int) -> dict
 
         return steps
 
-    def without_our_hooks(*parts: Any) -> Callable[[], None]:
+    def without_our_hooks(wrap: Any, move: Any, autocast: Any, backward: Any) -> Callable[[], None]:
         """`data_parallel` hooks every optimizer in the process, which must not slow down the others."""
 
         def update(optimizer: Any) -> None:
             optimizer.step()
             optimizer.zero_grad()
 
-        steps, names = trainer(*parts, update), ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+        steps = trainer(wrap, move, autocast, backward, update)
+        names = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 
         def run() -> None:
             hooks = {name: vars(optimizers)[name] for name in names}

@@ -1,7 +1,7 @@
 """The private members of torch and transformers that `shard` uses on every stack."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,8 +16,9 @@ require(
     [
         Private("torch:Tensor._base"),
         Private("torch:Tensor._version"),
+        Private("torch._ops:OpOverloadPacket"),
+        Private("torch._ops:OpOverload.__init__", uses=("_schema",)),
         *(Private(f"torch:Tensor.{name}") for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
-        Private("torch:Tensor._post_accumulate_grad_hooks"),
         Private("torch:Tensor._make_wrapper_subclass"),
         Private("torch:_amp_foreach_non_finite_check_and_unscale_"),
         Private("torch._C:DisableTorchFunctionSubclass"),
@@ -99,3 +100,19 @@ def keep_ranks_in_step(module: torch.nn.Module) -> None:
     same layers on all. torch.compile asks for the second mark wherever it finds the first."""
     if hasattr(type(module), "generate") or hasattr(module, "layerdrop"):
         vars(module).update(_is_fsdp_managed_module=True, _fsdp_use_orig_params=True)
+
+
+def written_by_custom_operator(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors that `func` declares as written, if it is one of `torch.ops` and not torch's own."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        overloads = [getattr(func, name) for name in func.overloads()]
+    else:
+        overloads = [func] if isinstance(func, torch._ops.OpOverload) else []
+    written = [
+        args[at] if at < len(args) else kwargs.get(argument.name)
+        for overload in overloads
+        if overload.namespace != "aten"
+        for at, argument in enumerate(overload._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return [each for each in torch.utils._pytree.tree_leaves(written) if isinstance(each, torch.Tensor)]

@@ -561,3 +561,20 @@ def averaged(device, group, foreach):
 @pytest.mark.parametrize("foreach", [False, True])
 def test_a_frozen_average_in_bfloat16_follows_float32_master_weights(job, foreach):
     assert job.run(averaged, foreach=foreach)[0] == [[2] * 3] * 3
+
+
+@on_ranks("cpu")
+def test_an_optimizer_may_call_a_kernel_that_writes_through_pointers(device, group):
+    def descend(weight, gradient):
+        weight.detach().numpy()[...] -= 0.1 * gradient.numpy()
+
+    class Custom(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                torch.ops.stranger.descend(parameter, parameter.grad)
+
+    library = torch.library.Library("stranger", "FRAGMENT")
+    library.define("descend(Tensor(a!) weight, Tensor gradient) -> ()")
+    library.impl("descend", descend, "CPU")
+    train_alike(device, group, *pair(device), optimizer=Custom)

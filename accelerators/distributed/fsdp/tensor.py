@@ -223,6 +223,8 @@ def _on_wholes(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, A
         stays_split = any(is_dtensor(leaf) and leaf.grad_fn is not None for leaf in beside)
         args, kwargs = pytree.tree_unflatten([whole(leaf) for leaf in leaves], structure)
         result = func(*args, **kwargs)
+        # Another package's kernel, such as an 8-bit optimizer's, writes through pointers, which no version shows.
+        torch.autograd.graph.increment_version(private.written_by_custom_operator(func, args, kwargs))
     for each in copies.values():
         each.write_back()
 
