@@ -34,7 +34,7 @@ def start(host: Host, probe: Probe, policy: DTypePolicy, ranks: Ranks, placement
             f"habana_frameworks.torch is already loaded in {loaded} mode, but {MODE} now means {probe.stack}",
             f"Set {MODE} to exactly 0 or 1 before torch is imported.",
         )
-    if hpu.is_initialized():
+    if was_running := hpu.is_initialized():
         _check_earlier_claim(host, probe, ranks, placement)
     if not hpu.is_available():
         remedy = "Check with hl-smi that the driver works, and that its release is the bridge's."
@@ -53,6 +53,8 @@ def start(host: Host, probe: Probe, policy: DTypePolicy, ranks: Ranks, placement
             f"The Gaudi runtime could not claim {wanted} ({error})",
             f"A card serves one process: see with hl-smi which are free, and list those in {VISIBLE}.",
         ) from error
+    if not was_running:  # A torch.manual_seed() from before the bridge was loaded has not reached the card.
+        hpu.manual_seed_all(torch.initial_seed())
     if "int64" not in policy.narrowed:
         _check_int64()
     _warn_of_unknown_ops()

@@ -5,9 +5,11 @@ import textwrap
 
 import pytest
 
+from accelerators import get_device
 from support.hpu import simulate
 from support.mpi import OPENMPI
 from support.processes import free_port, python, rank_env, require_programs, run
+from support.ranks import forked
 
 pytestmark = pytest.mark.presets
 
@@ -31,6 +33,21 @@ device = get_device()
 
 def script(body):
     return _PRELUDE + textwrap.dedent(body)
+
+
+def draw_after_an_early_and_a_late_seed():
+    import torch
+
+    torch.manual_seed(5)
+    device = get_device()
+    early = torch.rand(4, device=device.torch_device).tolist()
+    device.manual_seed(5)
+    return early, torch.rand(4, device=device.torch_device).tolist()
+
+
+def test_a_seed_from_before_the_bridge_was_loaded_reaches_the_card():
+    early, late = forked(draw_after_an_early_and_a_late_seed, preset="gaudi2-lazy")
+    assert early == late
 
 
 def test_settings_that_come_too_late_are_refused():
