@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 import ray
+import ray.data
 import ray.train
 import torch
-from ray.train.torch import TorchTrainer
+from ray.train.torch import TorchTrainer, prepare_model
 
-from accelerators import get_device, is_sharded, load_checkpoint, save_checkpoint
+from accelerators import DTypeError, get_device, is_sharded, load_checkpoint, save_checkpoint
 from accelerators.integrations.ray import DeviceConfig
 from support.tiny_models import TOKENS, Bigram, weights_of
 
@@ -24,7 +25,8 @@ def loop(run):
     report = {
         "was_live": was_live,
         "device": device.name,
-        "ranks": (group.ranks.rank, group.world_size),
+        "ranks": (group.rank, group.world_size),
+        "launched_as": group.ranks.rank,
         "ray_ranks": (context.get_world_rank(), context.get_world_size()),
         "physical": device.place(group.ranks).physical,
         "assigned": [each for ids in ray.get_runtime_context().get_accelerator_ids().values() for each in ids],
@@ -58,6 +60,38 @@ def train(device, group, run):
                 ray.train.report({}, ray.train.Checkpoint.from_directory(folder) if group.rank == 0 else None)
             ray.train.get_all_reported_checkpoints()  # Waits until Ray has taken note of it.
     return summary(model, rows)
+
+
+def train_with_ray(run):
+    """Written as Ray's own examples are. It does not know this library, but for saving."""
+    model, rows = Bigram(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    replica = prepare_model(model)
+    loader = ray.train.torch.prepare_data_loader(torch.utils.data.DataLoader(TOKENS, batch_size=2, shuffle=True))
+    loader.sampler.set_epoch(1)
+    for batch in loader:
+        rows += batch.cpu()[:, 0].tolist()
+        optimizer.zero_grad()
+        replica(batch).backward()
+        optimizer.step()
+    with tempfile.TemporaryDirectory() as folder:
+        save_checkpoint(get_device().full_state_dict(replica), Path(folder, "ray.pt"))
+        if ray.train.get_context().get_world_rank() == 0:
+            ray.train.report({"batches": len(loader)}, checkpoint=ray.train.Checkpoint.from_directory(folder))
+        else:
+            ray.train.report({})
+    return summary(model, rows) | {"device": ray.train.torch.get_device().type}
+
+
+def read_ray_data(run):
+    """The first batch fits any device, and the second holds an integer above int32."""
+    seen = []
+    try:
+        for batch in ray.train.get_dataset_shard("numbers").iter_torch_batches(batch_size=1):
+            seen.append((batch["item"].device.type, batch["item"].item()))
+    except DTypeError as error:
+        seen.append(str(error))
+    return seen
 
 
 def train_with_lightning(run):
@@ -119,6 +153,8 @@ def train_with_transformers(run):
 
 
 FRAMEWORKS = {
+    "ray": train_with_ray,
+    "ray_data": read_ray_data,
     "lightning": train_with_lightning,
     "accelerate": train_with_accelerate,
     "transformers": train_with_transformers,
@@ -141,10 +177,13 @@ def summary(model, rows):
 def fit(name, run):
     folder = Path(sys.argv[1], name)
     folder.mkdir()
+    reads_data = "ray_data" in run.get("frameworks", ())
     trainer = TorchTrainer(
         loop,
         train_loop_config=run | {"folder": str(folder)},
         torch_config=DeviceConfig(**run.get("config", {})),
+        datasets={"numbers": ray.data.from_items([1, 2**40], override_num_blocks=1)} if reads_data else None,
+        dataset_config=ray.train.DataConfig(datasets_to_split=[]),
         scaling_config=ray.train.ScalingConfig(
             num_workers=run.get("workers", 2), resources_per_worker=run.get("needs")
         ),
@@ -155,7 +194,7 @@ def fit(name, run):
         ),
     )
     try:
-        trainer.fit()
+        (folder / "metrics.json").write_text(json.dumps(trainer.fit().metrics))
     except ray.train.TrainingFailedError as error:
         return str(error)
     finally:

@@ -17,7 +17,7 @@ from support.tiny_models import ROWS, Bigram, rows_per_step, train_by_hand, weig
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(1200), pytest.mark.xdist_group("ray")]
 
 CORE = {"neuron_cores": 1}
-LIGHTNING = {"frameworks": ["lightning"]}
+REPLICATED = {"frameworks": ["lightning", "ray_data", "ray"]}
 SHARDED = {"frameworks": ["lightning", "accelerate", "transformers"], "shard": True}
 
 
@@ -54,7 +54,7 @@ def eager(tmp_path_factory):
     # As if the node had been started by another job's torchrun.
     stale = {"TORCHELASTIC_RUN_ID": "other", "RANK": "5", "WORLD_SIZE": "8", "GROUP_RANK": "1"}
     runs = {
-        "gaudi2-lazy": {"env": simulating("gaudi2-lazy", **stale), "needs": {"HPU": 1}, **LIGHTNING},
+        "gaudi2-lazy": {"env": simulating("gaudi2-lazy", **stale), "needs": {"HPU": 1}, **REPLICATED},
         "trn2-native": {"env": simulating("trn2-native"), "needs": CORE, "die": True, **SHARDED},
         "unassigned": {"workers": 1, "env": simulating("trn2-native"), "needs": {"HPU": 1}},
     }
@@ -64,7 +64,7 @@ def eager(tmp_path_factory):
 @pytest.fixture(scope="module")
 def on_cpu(tmp_path_factory):
     example = with_support({"PYTHONPATH": example_env()["PYTHONPATH"]})
-    runs = {"cpu": {}, "example": {"env": example, "config": {"device": "example"}}}
+    runs = {"cpu": {"frameworks": ["ray_data", "ray"]}, "example": {"env": example, "config": {"device": "example"}}}
     return run_cluster(tmp_path_factory.mktemp("ray"), runs)
 
 
@@ -73,6 +73,13 @@ def lazy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     run = {"env": simulating("trn1-xla", NEURON_COMPILE_CACHE_URL=str(folder / "cache")), "needs": CORE}
     return run_cluster(folder, {"precompile": run | {"config": {"precompile": True}}, "trn1-xla": run})
+
+
+@pytest.fixture(scope="module")
+def reordered(tmp_path_factory):
+    """The backend numbers these workers in another order than Ray."""
+    run = {"env": simulating("tpu-v4-xla"), "frameworks": ["ray"]}
+    return run_cluster(tmp_path_factory.mktemp("ray"), {"tpu-v4-xla": run})
 
 
 def assert_trained_as_one(results, device_type, steps=None):
@@ -119,6 +126,39 @@ def test_workers_take_the_devices_that_ray_assigned(request, cluster, run):
 def test_training_resumes_after_a_worker_is_killed(eager):
     # The second attempt saw only the rows after the checkpoint; its weights are compared above.
     assert [report["plain"]["rows"] for report in eager.reports("trn2-native")] == [[8, 10, 12, 14], [9, 11, 13, 15]]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "run", "device_type"),
+    [
+        ("eager", "gaudi2-lazy", "hpu"),
+        pytest.param("on_cpu", "cpu", "cpu", marks=[pytest.mark.full, pytest.mark.floor]),
+        pytest.param("reordered", "tpu-v4-xla", "xla", marks=[pytest.mark.full, pytest.mark.xla]),
+    ],
+)
+def test_a_script_written_for_ray_trains_on_the_device_and_keeps_its_checkpoint(request, cluster, run, device_type):
+    cluster = request.getfixturevalue(cluster)
+    reports = cluster.reports(run)
+    assert [report["launched_as"] for report in reports] == ([1, 0] if device_type == "xla" else [0, 1])
+    results = [report["ray"] for report in reports]
+    assert [result["device"] for result in results] == [device_type] * 2
+    assert_trained_as_one(results, device_type)
+    (saved,) = (cluster.folder / run).rglob("ray.pt")
+    assert_close(torch.load(saved)["hidden.weight"], results[0]["weights"]["hidden.weight"])
+    assert json.loads((cluster.folder / run / "metrics.json").read_text())["batches"] == 4
+
+
+def test_ray_data_moves_batches_with_the_range_check(eager):
+    for report in eager.reports("gaudi2-lazy"):
+        small, refusal = report["ray_data"]
+        assert small == ("hpu", 1)
+        assert f"holds {2**40}" in refusal
+
+
+@pytest.mark.full
+@pytest.mark.floor
+def test_ray_data_keeps_large_integers_where_the_device_does(on_cpu):
+    assert [report["ray_data"] for report in on_cpu.reports("cpu")] == [[("cpu", 1), ("cpu", 2**40)]] * 2
 
 
 def test_lightning_trains_inside_the_workers(eager):

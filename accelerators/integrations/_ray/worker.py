@@ -15,6 +15,7 @@ import ray.train
 import ray.util
 
 from accelerators import ArgumentError, PlacementError, Precompiles, Ranks, get_device
+from accelerators.integrations._ray.functions import extend_ray
 from accelerators.plugin_utils import normalize_name
 
 _logger = logging.getLogger("ray.train")  # Its messages reach the driver.
@@ -104,7 +105,7 @@ def check_claims(claims: Sequence[Claim], resources: Mapping[str, float]) -> Non
 
 
 def start_group(timeout: float) -> None:
-    get_device().init_process_group(timeout=timeout)
+    extend_ray(get_device().init_process_group(timeout=timeout))
 
 
 @contextmanager
