@@ -55,7 +55,6 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
 
     @contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        self._follow_seed()
         if self._shard is None:
             with super().module_init_context(empty_init):
                 yield
@@ -67,7 +66,6 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         self._device.to(module)
 
     def setup_module(self, module: Module) -> Any:
-        self._follow_seed()
         if self._shard is None:
             return self._replicate(module)
         with recording_shards(module):
@@ -106,9 +104,7 @@ class DeviceStrategy(SharedStrategy, DDPStrategy):
         return norm
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if collectives.is_subgroup(group):
-            return super().all_reduce(tensor, group, reduce_op)
-        return collectives.reduce(self._job, tensor, reduce_op)
+        return collectives.reduce(self._job, tensor, group, reduce_op)
 
     def get_module_state_dict(self, module: Module) -> dict[str, Any]:
         return unwrap(module).state_dict() if self._shard is None else self._device.full_state_dict(module)

@@ -140,8 +140,11 @@ def recording_marks(events):
 
 def init_module():
     """First in its job, so that the other ranks may have yet to start."""
+    lightning.seed_everything(5, verbose=False)
     with make_trainer().init_module():
-        return torch.nn.Linear(2, 2).weight.device.type
+        first = torch.nn.Linear(2, 2).weight
+        get_device().manual_seed(5)
+        return {"device": first.device.type, "weights": [first.tolist(), torch.nn.Linear(2, 2).weight.tolist()]}
 
 
 def fit():
@@ -275,7 +278,6 @@ def fabric_fit():
         "huge": [
             refusal(list, fabric.setup_dataloaders(huge)),
             refusal(fabric.to_device, torch.tensor([HUGE])),
-            refusal(fabric.all_gather, torch.tensor([HUGE])),
         ],
         "unmoved": [(str(each.device), each.item()) for each in fabric.setup_dataloaders(huge, move_to_device=False)],
     }
@@ -294,8 +296,7 @@ def fabric_collectives():
     draws = []
     for seed in (5, 5, 6):
         lightning.seed_everything(seed, verbose=False)
-        with make_fabric().init_module():
-            draws.append(torch.rand(2).tolist())
+        draws.append(torch.rand(2, device=fabric.device).tolist())
     return {
         "in_place": in_place.item(),
         "mean": fabric.all_reduce(rank).item(),

@@ -39,7 +39,14 @@ def test_parameters_and_batches_are_on_the_device(run, reports):
 
 @runs_with("init_module")
 def test_init_module_builds_on_the_device(run, reports):
-    assert reports("init_module") == [RUNS[run].device_type] * RUNS[run].world_size
+    assert [report["device"] for report in reports("init_module")] == [RUNS[run].device_type] * RUNS[run].world_size
+
+
+@runs_with("init_module")
+def test_a_seed_from_before_the_device_started_reaches_it(reports):
+    for report in reports("init_module"):
+        first, again = report["weights"]
+        assert first == again
 
 
 @on_runs("example")

@@ -1,6 +1,7 @@
 """What users do inside a LightningModule and around it, replicated and sharded, against one plain CPU process."""
 
 import copy
+import functools
 import signal
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from accelerators import ArgumentError, CheckpointError, Checkpoints, UnsupportedError, get_device
+from accelerators import ArgumentError, CheckpointError, Checkpoints, DTypeError, UnsupportedError, get_device
 from support.lightning_runs import lightning_jobs
 from support.ranks import PRESETS
 
@@ -308,11 +309,104 @@ def test_fabric_shards_the_state_that_an_optimizer_already_has(folder):
 
 @on("cpu", full=())
 def test_ranks_outside_the_mesh_get_the_same_batches(folder):
+    from torchmetrics import SumMetric
+
     from support.lightning_llama import make_fabric
 
     mesh = get_device().init_process_group().mesh(data=1, tensor=2)
     fabric = make_fabric({"mesh": mesh["data"]})
     assert [batch.item() for batch in fabric.setup_dataloaders(DataLoader(range(4)))] == [0, 1, 2, 3]
+    (total := SumMetric()).update(6)
+    assert total.compute() == make_trainer({"mesh": mesh["data"]}).strategy.reduce(6, reduce_op="sum") == 6
+
+
+HUGE = 2**40 + 1
+ODD = 2**24 + 1  # float32 cannot hold it.
+
+
+def counter(count, **options):
+    from torchmetrics import Metric
+
+    class Counter(Metric):
+        def __init__(self):
+            super().__init__(**options)
+            self.add_state("total", torch.tensor(0), dist_reduce_fx="sum")
+
+        def update(self, count):
+            self.total += count
+
+        def compute(self):
+            return self.total
+
+    (metric := get_device().to(Counter())).update(count)
+    return metric
+
+
+@on("gaudi2-lazy", "trn1-xla", full=["cpu", "trn2-native"])
+def test_fabric_combines_large_integers_exactly(folder):
+    import numpy
+
+    from support.lightning_llama import make_fabric
+
+    fabric = make_fabric(False)
+    rank = fabric.global_rank
+    assert fabric.all_reduce(2**31 - 1, reduce_op="sum").item() == 2**32 - 2
+    for large in (HUGE + rank, numpy.int64(HUGE + rank), numpy.array(HUGE + rank), torch.tensor(HUGE + rank)):
+        assert fabric.all_gather({"count": large})["count"].tolist() == [HUGE, HUGE + 1]
+        assert fabric.all_reduce(large, reduce_op="sum").item() == 2 * HUGE + 1
+    small = fabric.all_reduce([rank, 0.5, True], reduce_op="sum")
+    assert [(each.item(), each.device.type) for each in small] == [(each, fabric.device.type) for each in (1, 1.0, 2)]
+    assert counter(ODD + rank).compute().item() == 2 * ODD + 1
+
+
+@on("gaudi2-lazy", "trn1-xla", full=["cpu", "trn2-native"])
+def test_a_module_gathers_large_integers_exactly(folder):
+    def on_train_end(self):
+        gathered = self.all_gather([HUGE + self.global_rank, torch.tensor([HUGE]), self.global_rank])
+        assert [each.tolist() for each in gathered] == [[HUGE, HUGE + 1], [[HUGE], [HUGE]], [0, 1]]
+        assert gathered[2].device.type == get_device().device_type
+        assert counter(ODD + self.global_rank).compute().item() == 2 * ODD + 1  # A metric outside the module.
+
+    model = lightning_module()
+    type(model).on_train_end = on_train_end
+    make_trainer(False).fit(model)
+    assert model.all_gather(0.5).is_cpu  # As the module is, after a run.
+
+
+@on("gaudi2-lazy", full=())
+def test_an_overridden_transfer_keeps_the_range_check_of_its_base(folder):
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return super(type(self), self).transfer_batch_to_device(batch + 1, device, dataloader_idx)
+
+    model = lightning_module()
+    type(model).transfer_batch_to_device = transfer_batch_to_device
+    with pytest.raises(DTypeError, match=f"holds {HUGE + 1}"):
+        make_trainer(False).predict(model, DataLoader([HUGE]))
+
+
+@on("gaudi2-lazy", full=["cpu", "trn2-native", "trn1-xla"], world_size=4)
+def test_collectives_on_a_subgroup_are_exact(folder):
+    from torchmetrics import CatMetric
+
+    from support.lightning_llama import make_fabric
+
+    fabric = make_fabric(False)
+    pair, rank = divmod(fabric.global_rank, 2)
+    part = get_device().init_process_group().split(pair).process_group
+    base = ODD + 2 * pair
+    expected = {"sum": 2 * base + 1, "min": base, "max": base + 1}
+    for op, value in expected.items():
+        assert fabric.all_reduce(fabric.to_device(torch.tensor(base + rank)), part, op).item() == value
+    assert fabric.all_reduce(-HUGE - pair, part, "sum").item() == -2 * (HUGE + pair)
+    assert fabric.all_gather(HUGE + pair + rank, part).tolist() == [HUGE + pair, HUGE + pair + 1]
+    for own in (pair + rank, float(pair + rank), torch.tensor(pair + rank, dtype=torch.bfloat16)):
+        assert fabric.all_reduce(own, part).item() == pair + 0.5
+    leaf = torch.tensor([1.0 + rank], device=fabric.device, requires_grad=True)
+    fabric.all_gather(leaf, part, sync_grads=True).square().sum().backward()
+    assert leaf.grad.item() == 4 * (1 + rank)
+    assert counter(base + rank, process_group=part).compute().item() == 2 * base + 1
+    (joined := CatMetric(process_group=part).to(fabric.device)).update(fabric.to_device(torch.full([1 + rank], pair)))
+    assert joined.compute().tolist() == [pair] * 3
 
 
 def tune_on_one_device(folder):
@@ -411,6 +505,54 @@ def test_a_manual_step_may_use_the_module_s_own_parameters(folder):
     model.automatic_optimization, type(model).training_step = False, training_step
     make_trainer().fit(model)
     assert_same_weights(model, by_hand(Net()))
+
+
+@on("gaudi2-lazy", full=["cpu", "trn1-xla"])
+def test_replicas_may_accumulate_in_a_closure_or_under_a_loss_scale(folder):
+    from support.lightning_llama import make_fabric
+
+    def train(owner, optimizer, rows, backward, no_sync, with_closure):
+        def closure():
+            first, second = rows.chunk(2)
+            with no_sync():
+                backward(owner(first) / 2)
+            backward(loss := owner(second) / 2)
+            return loss
+
+        optimizer.zero_grad()
+        if with_closure:
+            optimizer.step(closure=closure)
+        else:
+            closure()
+            optimizer.step()
+
+    class Loss(Net):
+        def forward(self, rows):
+            return (super().forward(rows) + self.head(self.shift) - rows).square().mean()
+
+        loss = forward
+
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        train(self, optimizer, batch, self.manual_backward, lambda: optimizer.toggle_model(False), with_closure)
+
+    reference = by_hand(Net())
+    for precision in ["32-true", *["16-mixed"] * (get_device().device_type != "xla")]:
+        with_closure, tolerance = (True, 1e-5) if precision == "32-true" else (False, 0.01)
+        module = lightning_module(Loss)
+        module.automatic_optimization, type(module).training_step = False, training_step
+        trainer, fabric = make_trainer(False, precision=precision), make_fabric(False, precision=precision)
+        for plugin in () if with_closure else (trainer.precision_plugin, fabric.strategy.precision):
+            plugin.scaler.load_state_dict(plugin.scaler.state_dict() | {"scale": 128.0})
+        trainer.fit(module)
+        assert_same_weights(module, reference, tolerance)
+
+        model, optimizer = fabric.setup(net := Loss(), torch.optim.SGD(net.parameters(), RATE, momentum=0.5))
+        no_sync = functools.partial(fabric.no_backward_sync, model)
+        for rows in DATA:
+            own = fabric.to_device(rows.chunk(2)[fabric.global_rank])
+            train(model, optimizer, own, fabric.backward, no_sync, with_closure)
+        assert_same_weights(net, reference, tolerance)
 
 
 @on("cpu", full=())

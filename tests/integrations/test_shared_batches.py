@@ -113,6 +113,7 @@ def with_lightning(shard):
 
 def with_fabric(shard):
     import lightning
+    from torchmetrics import SumMetric
 
     from accelerators.integrations.fabric import DeviceStrategy
 
@@ -120,6 +121,10 @@ def with_fabric(shard):
     net = llama()
     model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), 0.1))
     sgd_steps(model, optimizer, fabric.setup_dataloaders(DataLoader(TOKENS[:8], 2)), fabric.backward)
+    seen = SumMetric().to(fabric.device)
+    for batch in fabric.setup_dataloaders(DataLoader(TOKENS[:8], 2)):
+        seen.update(len(batch))
+    assert seen.compute().item() == 8
     assert_like_one_process(get_device().full_state_dict(net))
 
 

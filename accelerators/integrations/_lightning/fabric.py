@@ -11,6 +11,7 @@ import torch
 from accelerators import Device
 from accelerators.integrations._batches import device_batches
 
+from . import collectives
 from .connector import extend_connector
 from .strategy import SharedStrategy
 from .upstream import fabric
@@ -37,8 +38,8 @@ def extend_fabric(strategy_class: type[SharedStrategy]) -> None:
     extend_connector(fabric.connector._Connector, fabric.strategies.STRATEGY_REGISTRY, strategy_class)
     _wrap("setup_dataloaders", _setup_dataloaders)
     _wrap("to_device", _to_device)
-    _wrap("all_reduce", _moving_first)
-    _wrap("all_gather", _moving_first)
+    _wrap("all_reduce", _all_reduce)
+    _wrap("all_gather", _all_gather)
     _wrap("_move_model_to_device", _move_unless_sharded)
     _wrap("_validate_launched", _launch_one_rank)
 
@@ -68,9 +69,16 @@ def _to_device(self: Any, original: Callable[..., Any], obj: Any) -> Any:
     return original(obj) if isinstance(obj, torch.nn.Module) else self.strategy._device.to(obj, non_blocking=True)
 
 
-def _moving_first(self: Any, collective: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+def _all_reduce(self: Any, original: Any, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
     self._validate_launched()
-    return collective(self.strategy._device.to(data), *args, **kwargs)
+    reduce = functools.partial(self.strategy.all_reduce, group=group, reduce_op=reduce_op)
+    return collectives.on_each_tensor(self.strategy._device, self.device, data, reduce)
+
+
+def _all_gather(self: Any, original: Any, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+    self._validate_launched()
+    gather = functools.partial(self.strategy.all_gather, group=group, sync_grads=sync_grads)
+    return collectives.on_each_tensor(self.strategy._device, self.device, data, gather)
 
 
 def _move_unless_sharded(self: Any, original: Callable[..., Any], model: torch.nn.Module, **options: Any) -> Any:

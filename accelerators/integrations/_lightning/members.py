@@ -20,14 +20,17 @@ TRAINER = (
     Private(f"{_CONNECTOR}._check_config_and_set_final_flags"),
     Private(f"{_CONNECTOR}._choose_gpu_accelerator_backend"),
     Private(f"{fabric.__name__}.connector:_convert_precision_to_unified_args"),
+    # collectives.py
+    Private(f"{fabric.__name__}.utilities.apply_func:convert_to_tensors", uses=("CONVERSION_DTYPES",)),
     # trainer_strategy.py
     Private(f"{_CONNECTOR}._lazy_init_strategy", uses=("_configure_launcher", "_layer_sync")),
     Private(f"{pl.__name__}.strategies:DDPStrategy._configure_launcher"),
     Private(f"{pl.__name__}.strategies:Strategy.checkpoint_io", uses=("_checkpoint_io",)),
     Private(f"{pl.__name__}.plugins:Precision._wrap_closure"),
     Private(f"{pl.__name__}.plugins:Precision.clip_gradients", uses=("clip_grad_by_norm",)),
-    Private(f"{pl.__name__}:LightningModule.trainer", uses=("_trainer",)),
     # trainer.py
+    Private(f"{pl.__name__}:LightningModule.all_gather"),
+    Private(f"{pl.__name__}.core.hooks:DataHooks.transfer_batch_to_device"),
     Private(f"{pl.__name__}:Trainer.__init__", uses=("_log_device_info", "_signal_connector", "_data_connector")),
     Private(f"{_DATA}._prepare_dataloader", uses=("_resolve_sampler", "_requires_distributed_sampler")),
     Private(f"{pl.__name__}.trainer.setup:_log_device_info"),
@@ -48,6 +51,8 @@ FABRIC = (
     Private(f"{fabric.__name__}.connector:_Connector._check_config_and_set_final_flags"),
     Private(f"{fabric.__name__}.connector:_Connector._choose_gpu_accelerator_backend"),
     Private(f"{fabric.__name__}.connector:_convert_precision_to_unified_args"),
+    # collectives.py
+    Private(f"{fabric.__name__}.utilities.apply_func:convert_to_tensors", uses=("CONVERSION_DTYPES",)),
     # ../fabric.py
     Private(f"{fabric.__name__}.connector:_Connector._lazy_init_strategy", uses=("_configure_launcher",)),
     Private(f"{fabric.__name__}.strategies:DDPStrategy._configure_launcher"),

@@ -24,6 +24,7 @@ from .checkpoints import DeviceCheckpointIO
 from .devices import require_first_devices
 from .environment import JobEnvironment, RequeueingEnvironment
 from .job import Job
+from .metrics import route_metrics
 from .precision import check_precision
 from .upstream import fabric, pl
 
@@ -79,7 +80,6 @@ class SharedStrategy(OurStrategy):
         self._device_name = device
         self._timeouts = timeout, join_timeout
         self._ddp_options = ddp_options
-        self._seed: int | None = None
         self._shard = shard_options(shard)
         if self._shard is not None and ddp_options:
             warnings.warn(f"A sharded run has no DDP, so it ignores {', '.join(sorted(ddp_options))}.", stacklevel=2)
@@ -94,11 +94,8 @@ class SharedStrategy(OurStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
-        if (mesh := (self._shard or {}).get("mesh")) is not None:
-            ranks = mesh.mesh.flatten().tolist()  # Ranks that differ only along other axes need the same batches.
-            return {"num_replicas": len(ranks), "rank": ranks.index(self._job.rank)}
-        together = self._ranks_per_batch
-        return {"num_replicas": self._job.ranks.world_size // together, "rank": self._job.rank // together}
+        ranks = self._data_ranks
+        return {"num_replicas": len(ranks), "rank": ranks.index(self._job.rank)}
 
     @property
     def checkpoint_io(self) -> fabric.plugins.CheckpointIO:
@@ -117,7 +114,8 @@ class SharedStrategy(OurStrategy):
     def setup_environment(self) -> None:
         self._job.join()
         self._publish_ranks()
-        self._follow_seed()
+        if group := self._job.group:
+            route_metrics(group, self._data_ranks)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         """`seed_everything(workers=True)` seeds workers by rank, but ranks that share a batch must augment it alike."""
@@ -136,10 +134,7 @@ class SharedStrategy(OurStrategy):
         return obj if group is None else group.broadcast_object(obj, src)
 
     def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        if collectives.is_subgroup(group):
-            return super().all_gather(tensor, group, sync_grads)  # type: ignore[misc,no-any-return]
-        joined, row = collectives.joined_group(self._job), tensor.unsqueeze(0)
-        return joined.all_gather(row, grad=sync_grads) if joined else row if sync_grads else row.detach()
+        return collectives.gather(self._job, tensor, group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         group = self._job.group
@@ -152,6 +147,14 @@ class SharedStrategy(OurStrategy):
     @property
     def _ranks_per_batch(self) -> int:
         return ranks_per_batch(self._shard, self._job.ranks.world_size)
+
+    @property
+    def _data_ranks(self) -> list[int]:
+        """One rank for each share of the data, among them this one. Every other rank repeats one of their batches."""
+        if (mesh := (self._shard or {}).get("mesh")) is not None:
+            return list(mesh.mesh.flatten().tolist())
+        together = self._ranks_per_batch
+        return list(range(self._job.rank % together, self._job.ranks.world_size, together))
 
     def _require_same_data(self, dataloader: Any) -> None:
         """For a loader that is about to get a `DistributedSampler`."""
@@ -203,7 +206,6 @@ class SharedStrategy(OurStrategy):
             except RendezvousError:
                 job.join()
         self._publish_ranks()
-        self._follow_seed()
 
     def _init_for_sharding(self, empty_init: bool | None) -> AbstractContextManager[Any]:
         """Build on the CPU, since the module may not fit on the device; or on `meta`, if `weights` will fill it."""
@@ -216,11 +218,3 @@ class SharedStrategy(OurStrategy):
             return module
         sharding.refuse_own_sharding(module)
         return self._device.data_parallel(module, **self._ddp_options)
-
-    def _follow_seed(self) -> None:
-        """`seed_everything` does not reach every device's generator. The host's generators stay as they are."""
-        seed = torch.initial_seed() % 2**32
-        if "PL_GLOBAL_SEED" in os.environ and seed != self._seed:
-            with pl.utilities.seed.isolate_rng(False):
-                self._device.manual_seed(seed)
-            self._seed = seed

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torchmetrics import Metric
 
 from accelerators import Device, UnsupportedError
 from accelerators.upstream import installed
 
+from . import collectives
 from .connector import extend_connector
 from .strategy import SharedStrategy
 from .upstream import DISTRIBUTION, pl
@@ -44,6 +44,38 @@ def extend_trainer(strategy_class: type[SharedStrategy]) -> None:
 
     connector_class.is_distributed, pl.trainer.setup._log_device_info = property(is_distributed), report
     pl.core.saving._default_map_location = map_location
+    _extend_module()
+
+
+def _extend_module() -> None:
+    """Two methods of a LightningModule would move data with no range check."""
+    hooks: Any = pl.core.hooks.DataHooks
+    module_class: Any = pl.LightningModule
+    stock_transfer, stock_gather = hooks.transfer_batch_to_device, module_class.all_gather
+
+    # Without functools.wraps, which would make Lightning take it for the user's override.
+    def transfer_batch_to_device(self: Any, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if (strategy := _our_strategy(self)) and device == strategy.root_device:
+            batch = strategy._device.to(batch, non_blocking=True)
+        return stock_transfer(self, batch, device, dataloader_idx)
+
+    @functools.wraps(stock_gather)
+    def all_gather(self: Any, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        if (strategy := _our_strategy(self)) is None:
+            return stock_gather(self, data, group, sync_grads)
+        gather = functools.partial(strategy.all_gather, group=group, sync_grads=sync_grads)
+        return collectives.on_each_tensor(strategy._device, self.device, data, gather)
+
+    hooks.transfer_batch_to_device, module_class.all_gather = transfer_batch_to_device, all_gather
+
+
+def _our_strategy(owner: Any) -> SharedStrategy | None:
+    """That of a module's or a data module's Trainer."""
+    try:
+        strategy = owner.trainer.strategy
+    except (AttributeError, RuntimeError):  # It has no Trainer.
+        return None
+    return strategy if isinstance(strategy, SharedStrategy) else None
 
 
 def adapt_trainer(trainer: pl.Trainer, device: Device, *, sharded: bool) -> None:
@@ -74,24 +106,6 @@ def refuse_weight_averaging(trainer: Any) -> None:
                 f"{type(callback).__name__} averages into a whole copy of the model, which a rank's shards do not fit. "
                 "Remove it and average the checkpoints afterwards, or train without shard."
             )
-
-
-def route_metrics(module: torch.nn.Module, device: Device, ranks_per_batch: int) -> list[Metric]:
-    """Let torchmetrics gather through the group: it sends int64 straight to the backend. Returns those changed."""
-    metrics = [
-        each
-        for each in module.modules()
-        if isinstance(each, Metric) and each.dist_sync_fn is None and each.process_group is None
-    ]
-    for metric in metrics:
-        metric.dist_sync_fn = functools.partial(_gather_state, device, stride=ranks_per_batch)
-    return metrics
-
-
-def _gather_state(device: Device, state: torch.Tensor, group: Any = None, stride: int = 1) -> list[torch.Tensor]:
-    # As objects, since ranks may hold states of different shapes.
-    states = device.init_process_group().all_gather_object(state.detach().cpu())
-    return [each.to(state.device) for each in states[::stride]]
 
 
 class _Termination:

@@ -15,13 +15,11 @@ from . import checkpoints, collectives, modules, sharding
 from .batchnorm import DeviceLayerSync
 from .precision import TrainerMixedPrecision, steps_plainly
 from .strategy import SharedStrategy
-from .trainer import adapt_trainer, refuse_weight_averaging, route_metrics
+from .trainer import adapt_trainer, refuse_weight_averaging
 from .upstream import fabric, pl
 
 
 class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
-    _routed_metrics: tuple[Any, ...] = ()
-
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Surrounds `Trainer.init_module` and the module's `configure_model`."""
@@ -39,7 +37,6 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
         super().setup_environment()
         if self.world_size > 1:
             fabric.utilities.seed.reset_seed()  # Only now, since seeding starts some runtimes.
-            self._follow_seed()
         adapt_trainer(self._module.trainer, self._device, sharded=self._shards)
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -48,8 +45,6 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
             self._setup_shards()
         else:
             self._setup_replica(fitting)
-        if self._job.group:
-            self._routed_metrics = tuple(route_metrics(self._module, self._device, self._ranks_per_batch))
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -63,10 +58,8 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
             self._device.to(self._module)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        module, is_overridden = self.lightning_module, pl.utilities.model_helpers.is_overridden
-        owners = [module, getattr(module and module._trainer, "datamodule", None)]
-        if device in (None, self.root_device) and not any(is_overridden("transfer_batch_to_device", o) for o in owners):
-            batch = self._device.to(batch, non_blocking=True)
+        if self.lightning_module is None and device in (None, self.root_device):
+            batch = self._device.to(batch, non_blocking=True)  # A module's transfer_batch_to_device does this itself.
         return super().batch_to_device(batch, device, dataloader_idx)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -110,9 +103,7 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
         )
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if collectives.is_subgroup(group):
-            return super().reduce(tensor, group, reduce_op)
-        return collectives.reduce(self._job, tensor, reduce_op, self._ranks_per_batch)
+        return collectives.reduce(self._job, tensor, group, reduce_op, counted=0 in self._data_ranks)
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         return self._device.full_state_dict(self._module) if self._shards else super().lightning_module_state_dict()
@@ -144,9 +135,6 @@ class TrainerStrategy(SharedStrategy, pl.strategies.DDPStrategy):
         """Keep torch's advice on unused parameters: Lightning's would name its own strategy."""
 
     def teardown(self) -> None:
-        for metric in self._routed_metrics:
-            metric.dist_sync_fn = None
-        self._routed_metrics = ()
         module = self.model = self.lightning_module
         if self._shards:
             # Lightning would move the module to the CPU, where the engine could not gather the shards.
