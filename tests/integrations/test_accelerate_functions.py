@@ -101,6 +101,40 @@ def test_a_rank_with_fewer_batches_is_stood_in_for():
     assert loader.batch_sampler.even_batches
 
 
+@on_accelerate_ranks("cpu", full=["gaudi2-lazy"])
+def test_accumulation_goes_on_beside_a_rank_that_has_run_out():
+    accelerator, model, reference = fresh_accelerator(gradient_accumulation_steps=2), Bigram(), Bigram()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(TOKENS[:5]))
+    with accelerator.join_uneven_inputs([model], even_batches=False):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch))
+                optimizer.step()
+                optimizer.zero_grad()
+    train_by_hand(reference, [[0, 1, 2, 3], [4]], loss=lambda model, rows: model(TOKENS[rows]) * len(rows) / 4, lr=0.1)
+    assert_close(weights_of(accelerator.unwrap_model(model)), weights_of(reference))
+
+
+@on_accelerate_ranks("cpu", full=["gaudi2-lazy", "trn1-xla"])
+def test_local_sgd_averages_the_weights_that_each_rank_reached_alone():
+    from accelerate.local_sgd import LocalSGD
+
+    accelerator, model, references = fresh_accelerator(), Bigram(), [Bigram(), Bigram()]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(TOKENS[:4]))
+    with LocalSGD(accelerator, model, local_sgd_steps=2) as local:
+        for batch in loader:
+            accelerator.backward(model(batch))
+            optimizer.step()
+            optimizer.zero_grad()
+            local.step()
+    for rank, each in enumerate(references):
+        train_by_hand(each, [[rank], [rank + 2]], loss=lambda model, rows: model(TOKENS[rows]), lr=0.1)
+    first, second = map(weights_of, references)
+    assert_close(weights_of(accelerator.unwrap_model(model)), {key: (first[key] + second[key]) / 2 for key in first})
+
+
 def reduce_before_during_and_after():
     from accelerate import PartialState
     from accelerate.utils import reduce

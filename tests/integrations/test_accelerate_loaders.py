@@ -3,10 +3,11 @@
 import copy
 import itertools
 import pickle
+import warnings
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler
 
 from accelerators import ArgumentError
 from support.accelerate import accelerate_job, fresh_accelerator, on_accelerate_ranks
@@ -47,6 +48,10 @@ def build(kind, seed, rows=4, workers=0, stateful=True, **config):
     torch.manual_seed(seed + accelerator.process_index)
     data = {"stream": Stream(), "stateful stream": StatefulStream()}.get(kind, range(SIZE))
     options = {"shuffle": kind in ("shuffled", "own generator"), "num_workers": workers}
+    if kind == "subset":
+        options["sampler"] = SubsetRandomSampler(data)
+    if workers and not stateful:
+        options["persistent_workers"] = True
     if kind == "own generator":
         options["generator"] = torch.Generator().manual_seed(seed)
     batch_size = rows if config.split_batches else rows // accelerator.num_processes
@@ -100,10 +105,40 @@ def test_a_stateful_loader_resumes_in_a_world_of_one(kind):
 
 
 @on_accelerate_ranks("cpu")
-@pytest.mark.parametrize("kind", ["own generator", "stream"])
+@pytest.mark.parametrize("kind", ["shuffled", "subset", "own generator", "stream"])
 @pytest.mark.parametrize("dispatch", [False, True], ids=["each rank", "dispatched"])
 @pytest.mark.parametrize("stateful", [False, True], ids=["plain", "stateful"])
 def test_skipping_goes_on_with_the_saved_epoch(kind, dispatch, stateful, tmp_path):
+    check_skipping(kind, tmp_path, dispatch_batches=dispatch, stateful=stateful)
+
+
+@on_accelerate_ranks("cpu", world_size=1)
+@pytest.mark.parametrize("kind", ["shuffled", "subset"])
+def test_one_rank_shuffles_as_torch_does_and_goes_on_with_that_shuffle(kind, tmp_path):
+    steps = check_skipping(kind, tmp_path, stateful=False)
+    torch.manual_seed(0)
+    plain = DataLoader(
+        range(SIZE), 4, kind == "shuffled", SubsetRandomSampler(range(SIZE)) if kind == "subset" else None
+    )
+    assert steps == [batch.tolist() for _ in range(EPOCHS) for batch in plain]
+
+
+def skip_after_loading(folder, **options):
+    accelerator, loader = build("shuffled", 10, stateful=False, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*random operations will not repeat")
+        accelerator.load_state(folder)
+    return list(steps_of(accelerator, [accelerator.skip_first_batches(loader, 1)]))
+
+
+def test_the_saved_shuffle_holds_on_another_world_size_and_with_persistent_workers(tmp_path):
+    one, two = accelerate_job("cpu", 1), accelerate_job("cpu")
+    for name, saver, loader, workers in (("down", two, one, 0), ("up", one, two, 0), ("workers", one, one, 1)):
+        steps = saver.run(save_midway, folder=tmp_path / name, kind="shuffled", stateful=False, workers=workers)[0]
+        assert loader.run(skip_after_loading, folder=tmp_path / name, workers=workers)[0] == steps[5:8], name
+
+
+def check_skipping(kind, tmp_path, **options):
     from accelerate import skip_first_batches
 
     def run(loaders, stop):
@@ -115,7 +150,6 @@ def test_skipping_goes_on_with_the_saved_epoch(kind, dispatch, stateful, tmp_pat
                 accelerator.wait_for_everyone()
         return steps
 
-    options = {"dispatch_batches": dispatch, "stateful": stateful}
     accelerator, loader = build(kind, 0, **options)
     steps = run([loader] * EPOCHS, stop=5)
     assert_whole_epochs(steps)
@@ -127,12 +161,13 @@ def test_skipping_goes_on_with_the_saved_epoch(kind, dispatch, stateful, tmp_pat
     # That state was saved from within the shortened loader.
     accelerator, loader = build(kind, 20, **options)
     accelerator.load_state(tmp_path)
-    rest = loader if stateful else skip_first_batches(skip_first_batches(loader, 1), 1)
+    rest = loader if options["stateful"] else skip_first_batches(skip_first_batches(loader, 1), 1)
     assert run([rest, loader], stop=None) == steps[6:]
+    return steps
 
 
-def save_midway(folder, kind):
-    accelerator, loader = build(kind, 0)
+def save_midway(folder, kind, **options):
+    accelerator, loader = build(kind, 0, **options)
     steps = []
     for step in steps_of(accelerator, [loader] * EPOCHS):
         steps.append(step)
@@ -145,7 +180,9 @@ def resume(folder, kind, rows=4):
     accelerator, loader = build(kind, 10, rows)
     with pytest.warns(UserWarning) as caught:
         accelerator.load_state(folder)
-    return list(steps_of(accelerator, [loader] * 2)), " ".join(str(each.message) for each in caught)
+    return [accelerator.gather_for_metrics(each).tolist() for _ in range(2) for each in loader], " ".join(
+        str(each.message) for each in caught
+    )
 
 
 @pytest.mark.parametrize("kind", ["shuffled", "stream"])
@@ -156,9 +193,8 @@ def test_a_stateful_loader_resumes_on_another_world_size(kind, tmp_path):
         rest, warned = loader.run(resume, folder=tmp_path / name, kind=kind)[0]
         assert rest == steps[5:]
         assert "random operations will not repeat" in warned
-    rest, warned = two.run(resume, folder=tmp_path / "up", kind=kind, rows=8)[0]
-    assert list(itertools.chain(*rest)) == list(itertools.chain(*steps[4:]))
-    assert "4 samples of this epoch come a second time" in warned
+    rest, _ = two.run(resume, folder=tmp_path / "up", kind=kind, rows=8)[0]
+    assert list(itertools.chain(*rest)) == list(itertools.chain(*steps[5:]))
 
 
 @on_accelerate_ranks("cpu")
@@ -193,3 +229,16 @@ def test_data_is_never_split_twice():
             seen(data)
     torch.manual_seed(rank)
     assert seen(Share(rank, shuffles=True)) == [*range(SIZE)], "only rank 0 reads a stream, so its shuffle is the job's"
+
+
+@on_accelerate_ranks("cpu", full=["trn1-xla"])
+def test_metrics_leave_out_the_samples_that_a_distributed_sampler_repeats():
+    accelerator = fresh_accelerator()
+    for size, batch_size, drop_last in ((1, 2, False), (7, 2, False), (7, 3, False), (7, 2, True), (7, 3, True)):
+        sampler = DistributedSampler(range(size), 2, accelerator.process_index, shuffle=False)
+        loader = accelerator.prepare(DataLoader(range(size), batch_size, sampler=sampler, drop_last=drop_last))
+        tensors, objects = [], []
+        for batch in loader:
+            tensors += accelerator.gather_for_metrics({"rows": batch})["rows"].tolist()
+            objects += accelerator.gather_for_metrics(batch.tolist())
+        assert sorted(tensors) == sorted(objects) == [*range(6 if drop_last and batch_size == 3 else size)]

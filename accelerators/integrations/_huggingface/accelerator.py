@@ -15,6 +15,7 @@ from accelerate.utils import AutocastKwargs, DistributedType, DynamoBackend, Ini
 from accelerators import Device, DTypeError, ShardedModule, is_sharded, unwrap
 from accelerators.integrations._huggingface import (
     collectives,
+    fillers,
     functions,
     loaders,
     models,
@@ -27,7 +28,6 @@ from accelerators.integrations._huggingface.checkpoints import PortableState
 from accelerators.integrations._huggingface.optimizer import DeviceOptimizer
 from accelerators.integrations._replicas import is_replica
 from accelerators.integrations._sharding.clipping import clip_norm
-from accelerators.integrations._sharding.optimizers import follow_shards
 from accelerators.integrations._sharding.options import Shard, ranks_per_batch
 
 _SHARDING = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
@@ -109,7 +109,7 @@ class DeviceAccelerator(PortableState):
             # Pass a compiled model on as it is, so that `shard` refuses it and names the remedy.
             model = sharding.shard(model, self._device, self._options_for(bare, evaluation_mode))
             for optimizer in self._optimizers:
-                follow_shards(optimizer.optimizer)
+                sharding.adopt(optimizer.optimizer)
             models.choose_kernels(bare, self._device)
         elif not isinstance(model, ShardedModule):
             model = ShardedModule(model)
@@ -165,7 +165,7 @@ class DeviceAccelerator(PortableState):
             models.add_autocast(bare, self.autocast)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        follow_shards(optimizer)
+        sharding.adopt(optimizer)
         if not isinstance(optimizer, DeviceOptimizer):
             models.place_state(optimizer)
             optimizer = DeviceOptimizer(optimizer, self.scaler)
@@ -197,7 +197,9 @@ class DeviceAccelerator(PortableState):
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         with collectives.once_per_batch():
-            return super().gather_for_metrics(input_data, use_gather_object)
+            gathered = super().gather_for_metrics(input_data, use_gather_object)
+        as_objects = use_gather_object or not fillers.holds_only_tensors(input_data)
+        return fillers.without_repeats(gathered, self.gradient_state.active_dataloader, as_objects=as_objects)
 
     def set_trigger(self) -> None:
         self._is_triggered = True

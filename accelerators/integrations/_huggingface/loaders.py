@@ -13,15 +13,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import concatenate, find_batch_size
-from torch.utils.data import DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from accelerators import ArgumentError
 from accelerators.integrations._batches import device_batches, require_same_data
 from accelerators.integrations._huggingface import generators
 from accelerators.integrations._huggingface.collectives import Stock
-from accelerators.integrations._huggingface.positions import Position, sampler_of
+from accelerators.integrations._huggingface.order import RANDOM_SAMPLERS, sampler_of
+from accelerators.integrations._huggingface.positions import Position
 from accelerators.integrations._huggingface.state import current_group, data_rank, data_world_size, ranks_per_batch
 
 # A batch, and torchdata's state just after it was read. The batch is `_END` when there are no more.
@@ -37,6 +38,7 @@ class DeviceLoader:
     """The loop that both loaders share. It reads one step ahead, because Accelerate must know which is the last."""
 
     base_dataloader: Any
+    end_of_dataloader: bool
     iteration: int
     skip_batches: int
     use_stateful_dataloader: bool
@@ -85,16 +87,15 @@ class DeviceLoader:
             prepared.unchecked = None
         self._begin()
         if prepared.is_split:
-            self.remainder = -1  # `gather_for_metrics` would cut off real samples, since the ranks' are interleaved.
+            self.remainder = -1  # Accelerate would cut off real samples. `fillers.without_repeats` drops the others.
         self.set_epoch(self.iteration)
         if self.origin is not None:
             self.origin.set_epoch(self.iteration)  # It reaches the sampler, which older releases do not from here.
-        steps, unwanted = self.position.begin(self.iteration, None if self.origin is None else self.skipped)
-        host_state = torch.get_rng_state()
         reads = self._read()
-        batch, inner = first = next(reads)
-        if steps and self.origin is None:
-            torch.set_rng_state(host_state)  # Starting a loader draws a seed, which an unbroken run drew long ago.
+        with self.position.starting(self.iteration, None if self.origin is None else self.skipped) as (steps, unwanted):
+            batch, inner = first = next(reads)
+        if self.position.offset and self.remainder >= 0:
+            self.remainder = (self.remainder - self.position.offset) % self.total_batch_size
         for index in itertools.count():
             if batch is _END:
                 break
@@ -132,6 +133,11 @@ class DeviceShard(DeviceLoader, DataLoaderShard):  # type: ignore[misc]
         # The shares of ranks that shuffle differently would overlap.
         generator = self.synchronized_generator
         generators.share([kind for kind in self.shared_generators if generator or kind != "generator"], generator)
+        sampler = sampler_of(self.base_dataloader)
+        # With `use_seedable_sampler`, Accelerate leaves any other kind of sampler to torch's global generator.
+        is_global = getattr(sampler, "generator", False) is None and not isinstance(sampler, SeedableRandomSampler)
+        if is_global and hasattr(self.base_dataloader.batch_sampler, "batch_sampler") and not self.position.reads_all:
+            generators.share(["torch"], None)
         self.begin()
 
     def _read(self) -> Iterator[_Read]:
@@ -197,13 +203,14 @@ def prepare_data_loader(stock: Stock, dataloader: Any, *args: Any, **kwargs: Any
     if prepared.use_stateful_dataloader:
         base.load_state_dict({})  # This drops the iterator that Accelerate has opened before the shuffle was shared.
         sampler = sampler_of(base)
-        if type(sampler) is RandomSampler and sampler.generator is None:
+        if type(sampler) in RANDOM_SAMPLERS and sampler.generator is None:
             # A shuffle that is drawn from torch's global generator could not be repeated.
             sampler.generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
     loader = _around(base, prepared, skip_batches=0)
     batches = dataloader.batch_sampler if dataloader.batch_sampler is not None else dataloader.sampler
     ranks = 1 if options.get("split_batches") else data_world_size()
-    loader.position = Position(base, ranks * (getattr(batches, "batch_size", None) or 1))
+    reads_all = isinstance(loader, DataLoaderDispatcher) or data_world_size() == 1
+    loader.position = Position(base, ranks * (getattr(batches, "batch_size", None) or 1), reads_all)
     loader.is_split = is_split
     if shares_out:
         loader.unchecked = dataloader

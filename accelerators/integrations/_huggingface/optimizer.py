@@ -15,7 +15,10 @@ from accelerators.integrations._huggingface.state import current_group
 
 
 class DeviceOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """Checks at its first update that all ranks have the same gradients, where they hold whole parameters."""
+    """Checks at its first update that all ranks have the same gradients, where they hold whole parameters.
+
+    A wrapper checks its own parameters at every step. This covers a model that was never prepared, and so has none.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         super().__init__(optimizer, device_placement=False, scaler=scaler)
@@ -77,6 +80,6 @@ def _require_shared(norms: list[torch.Tensor]) -> None:
     if not all(alike) and not group.device.dry_run:
         raise CollectiveError(
             f"Rank {alike.index(False)} updated its weights with other gradients than rank 0, so each rank would train "
-            "a model of its own. Pass the model to prepare() and call the one that it returns. An optimizer whose "
+            "a model of its own. Pass the model to prepare(). An optimizer whose "
             "parameters are meant to differ between ranks must be left unprepared."
         )

@@ -63,7 +63,7 @@ def join(device: Device, timeout: timedelta | float = 1800) -> Group:
     """Start the device and its group, and make them Accelerate's."""
     global _group, _is_training
     group = device.init_process_group(timeout=timeout)
-    if group is not _group or not _is_filled_in() or _mismatch(PartialState._shared_state, group):
+    if group is not _group or not is_filled_in() or _mismatch(PartialState._shared_state, group):
         AcceleratorState._reset_state(reset_partial_state=True)
         # All instances share these attributes, so the two methods are replaced for Accelerate's free functions too.
         _UndetectedState(cpu=True).__dict__.update(
@@ -83,10 +83,11 @@ def join(device: Device, timeout: timedelta | float = 1800) -> Group:
 
 def is_ours() -> bool:
     """Whether the free functions use our group: from `join` until training has ended and the state is replaced."""
-    return _is_training or (_group is not None and _is_filled_in())
+    return _is_training or (_group is not None and is_filled_in())
 
 
-def _is_filled_in() -> bool:
+def is_filled_in() -> bool:
+    """Whether Accelerate's state is still the one that `join` made."""
     return PartialState._shared_state.get("wait_for_everyone") is _barrier
 
 
