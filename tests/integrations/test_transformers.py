@@ -7,7 +7,7 @@ import json
 import pytest
 import torch
 
-from accelerators import RendezvousError
+from accelerators import ArgumentError, RendezvousError
 from support.tiny_models import TOKENS, Bigram, labelled, tiny_gpt2, weights_of
 from support.trainers import (
     MARKS,
@@ -127,6 +127,7 @@ def test_the_stock_trainers_checkpoint_resumes_on_two_ranks(job, tmp_path, tmp_p
 
 def make_mistakes(group, monkeypatch, folder):
     import accelerate
+    from transformers import Trainer
 
     from accelerators.integrations.transformers import DeviceArguments, DeviceTrainer
 
@@ -142,6 +143,8 @@ def make_mistakes(group, monkeypatch, folder):
     (bypassing := Bypassing(Bigram(), args, train_dataset=data)).train()
     first, second = group.all_gather_object(bypassing.model.hidden.weight.tolist())
     assert first == second != Bigram().hidden.weight.tolist()
+    with pytest.raises(ArgumentError, match="Build DeviceTrainer instead"):
+        Trainer(Bigram(), args)
     trainer = DeviceTrainer(Bigram(), args, train_dataset=data)
     monkeypatch.setattr(accelerate.PartialState(), "num_processes", 1)
     with pytest.raises(RendezvousError, match="the ranks would not split the data"):
@@ -182,10 +185,32 @@ def train_with_and_without_checkpointing(group, folder):
         return weights_of(model)
 
     plain = run()
-    for options in ({}, {"gradient_checkpointing_kwargs": {"use_reentrant": False}}):
+    for options in ({}, *({"gradient_checkpointing_kwargs": {"use_reentrant": each}} for each in (False, True))):
         torch.testing.assert_close(run(gradient_checkpointing=True, **options), plain)
 
 
 @pytest.mark.parametrize("job", trainer_jobs("trn2-native", full=("cpu", "tpu-v6e-native", "trn1-xla")))
-def test_recomputing_repeats_dropout_where_torch_alone_would_not(job, tmp_path):
+def test_recomputing_repeats_dropout(job, tmp_path):
     job.run(train_with_and_without_checkpointing, folder=tmp_path)
+
+
+def predict_sequences(folder):
+    from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    from accelerators.integrations.transformers import on_device
+
+    prompts = torch.stack([row["input_ids"] for row in rows(5)])
+    options = {"predict_with_generate": True, "per_device_eval_batch_size": 2, "report_to": "none"}
+    for dispatch, count in ((False, 1), (False, 2), (True, 2)):
+        config = {"dispatch_batches": dispatch}
+        args = on_device(Seq2SeqTrainingArguments)(str(folder), accelerator_config=config, **options)
+        trainer = on_device(Seq2SeqTrainer)(llama(pad_token_id=0), args)
+        search = {"max_length": 8, "num_beams": count, "num_return_sequences": count}
+        found = trainer.predict([{"input_ids": row, "labels": row} for row in prompts], **search)
+        assert found.predictions[:, :8].tolist() == llama(pad_token_id=0).generate(prompts, **search).tolist()
+        assert found.label_ids[:, :6].tolist() == prompts.tolist()
+
+
+@pytest.mark.parametrize("job", trainer_jobs("cpu", full=("gaudi3-eager",)))
+def test_generated_predictions_have_no_rows_that_only_filled_a_batch(job, tmp_path):
+    job.run(predict_sequences, folder=tmp_path)

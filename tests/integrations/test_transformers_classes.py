@@ -225,6 +225,8 @@ REFUSALS = {
     "DeviceTrainer(llama(), TrainingArguments())": "Build DeviceArguments instead",
     "DeviceTrainer(llama(), device='cuda')": "cuda is unusable",
     "DeviceTrainer(llama(), DeviceArguments(shard={'blocks': 'Block'})).save_model()": "among.*LlamaDecoderLayer",
+    "Trainer(llama(), DeviceArguments(shard=True))": "a plain Trainer .* Build DeviceTrainer",
+    "DeviceArguments(shard=True, optim='lomo')": "cannot be combined with shard.*Use one of torch",
     "on_device(dict)": "got the class dict",
     "on_device(DeviceArguments())": "got an instance of DeviceArguments. Pass the class",
 }
@@ -234,11 +236,11 @@ REFUSALS = {
 @alone
 @pytest.mark.parametrize("source", REFUSALS)
 def test_what_cannot_work_is_refused(source, tmp_path, monkeypatch):
-    from transformers import TrainingArguments
+    from transformers import Trainer, TrainingArguments
 
     monkeypatch.chdir(tmp_path)
     with pytest.raises(AcceleratorError, match=REFUSALS[source]):
-        eval(source, {**vars(adapter()), "llama": llama, "TrainingArguments": TrainingArguments})
+        eval(source, {**vars(adapter()), "llama": llama, "Trainer": Trainer, "TrainingArguments": TrainingArguments})
 
 
 @floor
@@ -272,15 +274,6 @@ def test_a_dry_run_writes_nothing_and_says_so(device, tmp_path):
             with pytest.warns(UserWarning, match="was not written"):
                 save()
     assert os.listdir(tmp_path) == []
-
-
-@floor
-@alone
-def test_resuming_with_another_batch_size_warns_about_the_position(tmp_path):
-    build(tmp_path, world_size=1, max_steps=2, save_strategy="steps", save_steps=2).train()
-    trainer = build(tmp_path, world_size=1, max_steps=3, per_device_train_batch_size=2)
-    with pytest.warns(UserWarning, match="after 0.667 epochs, but its 2 steps now make 0.333"):
-        trainer.train(True)
 
 
 @alone

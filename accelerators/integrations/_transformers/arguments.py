@@ -1,7 +1,6 @@
 """`DeviceArguments`."""
 
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
@@ -27,7 +26,16 @@ else:
 # Older releases pass these to Accelerate through the environment, where they would reach every later trainer.
 _LEAKED = ("ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_BACKEND", "ACCELERATE_DYNAMO_MODE")
 # These use only torch's operators, to which a shard is the whole weight.
-_PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop", "adafactor")
+_PLAIN_OPTIMIZERS = (
+    *("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop", "adafactor"),
+    *("schedule_free_adamw", "schedule_free_radam", "schedule_free_sgd"),
+    *("galore_adamw", "galore_adafactor", "apollo_adamw"),
+    # Those of bitsandbytes, whose kernels are registered as operators.
+    *("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
+    *("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"),
+    *("lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"),
+    *("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"),
+)
 _NOT_WHEN_SHARDED = {
     "bf16_full_eval": "Use bf16=True, or shard's dtype.",
     "fp16_full_eval": "Use fp16=True, or shard's dtype.",
@@ -162,5 +170,7 @@ class DeviceArguments(_CheckedAsForTheCpu):
                 raise ArgumentError(f"{name} cannot be combined with shard. {remedy}")
         optim = OptimizerNames(self.optim).value
         if optim not in _PLAIN_OPTIMIZERS:
-            message = f"optim={optim!r} is untested with shard. A kernel of its own would see only this rank's part."
-            warnings.warn(message, stacklevel=4)
+            raise ArgumentError(
+                f"optim={optim!r} cannot be combined with shard: it updates weights or keeps state in a way of its "
+                "own, which may see only this rank's part. Use one of torch or of bitsandbytes, or drop shard."
+            )

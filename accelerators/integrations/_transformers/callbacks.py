@@ -1,34 +1,19 @@
-"""The callback that looks after a resumed run."""
+"""Callbacks that correct what `Trainer`'s loop does to the generators and to its count of tokens."""
 
 from __future__ import annotations
 
-import math
-import warnings
 from typing import Any
 
 from transformers import TrainerCallback
-from transformers.trainer_utils import has_length
 
-from accelerators.integrations._huggingface.state import current_group
+from accelerators.integrations._huggingface.state import current_group, ranks_per_batch
 
 
 class ResumeCallback(TrainerCallback):
-    """Keeps a resumed run the same as an unbroken one, or says that it is not."""
+    """Keeps the random numbers of a run that resumes between epochs the same as those of an unbroken one."""
 
     generators: dict[str, Any] | None = None
     """Their state after an epoch's last step."""
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
-        if not state.global_step or not state.epoch or args.ignore_data_skip or not has_length(train_dataloader):
-            return
-        steps = math.ceil(len(train_dataloader) / args.gradient_accumulation_steps)
-        if abs(state.epoch * steps - state.global_step) >= 1:
-            warnings.warn(
-                f"The checkpoint was saved after {state.epoch:.3g} epochs, but its {state.global_step} steps now make "
-                f"{state.global_step / steps:.3g}, so samples are repeated or left out. To go on at the next sample, "
-                "keep the product of batch size, accumulation steps and ranks as it was.",
-                stacklevel=1,
-            )
 
     def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
         self.generators = None
@@ -38,3 +23,18 @@ class ResumeCallback(TrainerCallback):
         # resumes from that epoch's last step never makes that call, so its effect is undone here.
         if self.generators:
             current_group().device.set_rng_state(self.generators)
+
+
+class TokenCallback(TrainerCallback):
+    """Counts a batch's tokens once. `Trainer` adds them for each rank that ran it."""
+
+    _counted = 0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._counted = state.num_input_tokens_seen
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._counted += (state.num_input_tokens_seen - self._counted) // ranks_per_batch()
+        state.num_input_tokens_seen = self._counted
+
+    on_step_end = on_substep_end

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 from contextlib import suppress
 from typing import Any
@@ -9,20 +11,20 @@ from typing import Any
 import torch
 import transformers.trainer
 from accelerate.state import AcceleratorState
-from accelerate.utils import TorchDynamoPlugin
+from accelerate.utils import TorchDynamoPlugin, recursively_apply
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer_utils import has_length
 
 from accelerators import ArgumentError, is_sharded, load_checkpoint, save_checkpoint
-from accelerators.integrations._huggingface import collectives, models, saving
+from accelerators.integrations._huggingface import collectives, fillers, models, saving
 from accelerators.integrations._huggingface.accelerator import DeviceAccelerator
-from accelerators.integrations._huggingface.state import current_group, ranks_per_batch
+from accelerators.integrations._huggingface.state import current_group, data_world_size, ranks_per_batch
 from accelerators.integrations._replicas import is_replica
 from accelerators.integrations._sharding.whole_state import load_optimizer
-from accelerators.integrations._transformers import shard_option, weights
+from accelerators.integrations._transformers import place, resuming, shard_option, weights
 from accelerators.integrations._transformers.arguments import DeviceArguments
-from accelerators.integrations._transformers.callbacks import ResumeCallback
-from accelerators.integrations._transformers.inference import no_grad_for_inference_mode
+from accelerators.integrations._transformers.callbacks import ResumeCallback, TokenCallback
 from accelerators.integrations._transformers.preemption import agree_on_jit_checkpoints
 from accelerators.integrations._transformers.recompute import RecomputeCallback
 
@@ -37,14 +39,16 @@ class Overrides(Trainer):
     lr_scheduler: Any
     current_flos: Any
     gather_function: Any
+    _checkpoint: str | None = None
 
     def __init__(self, model: Any = None, args: DeviceArguments | None = None, *more: Any, **options: Any) -> None:
         args = DeviceArguments(output_dir="tmp_trainer") if args is None else args
         require_ours(args)
         self._device = args._join()
         super().__init__(model, args, *more, **options)
-        self._resume_callback = ResumeCallback()
-        self.callback_handler.callbacks[:0] = self._resume_callback, RecomputeCallback(self._device)
+        self._resume_callback, self._position = ResumeCallback(), resuming.PositionCallback()
+        ours = self._position, self._resume_callback, TokenCallback(), RecomputeCallback(self._device)
+        self.callback_handler.callbacks[:0] = ours
         agree_on_jit_checkpoints(self)
         load_models_on_the_host(args)  # Such as a reference model, which the subclass loads next.
 
@@ -76,8 +80,8 @@ class Overrides(Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._shard(self.model, self.optimizer)
-        # Seq2SeqTrainer gathers with gather(), which would repeat each batch for every rank that ran it.
-        self.gather_function = collectives.once_per_batch()(self.gather_function)
+        if self.gather_function == self.accelerator.gather:  # As in Seq2SeqTrainer.
+            self.gather_function = self._gather_sequences
         output = super().evaluation_loop(*args, **kwargs)
         # sentence-transformers goes on to scatter its evaluator's inputs, which some backends and all sharded models
         # cannot take. With this flag, every rank runs the whole evaluator instead.
@@ -92,9 +96,11 @@ class Overrides(Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return super().get_total_train_batch_size(args) // ranks_per_batch()
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
-        with collectives.once_per_batch():
-            super()._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **options: Any) -> Any:
+        epochs, updates, *others, steps = super().set_initial_training_values(args, dataloader, *more, **options)
+        totals = epochs, updates, steps
+        epochs, steps = self._position.plan(args, dataloader, self._train_batch_size, self._checkpoint, totals)
+        return epochs, updates, *others, steps
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if saving.skipped_in_dry_run(output_dir or self.args.output_dir):
@@ -104,7 +110,7 @@ class Overrides(Trainer):
         sharded = is_sharded(self.model)
         whole = saving.host_weights(self.model) if sharded or self.args.should_save else {}
         if self.args.should_save:
-            with weights.showing(self.model, whole), no_grad_for_inference_mode(self.model):
+            with weights.showing(self.model, whole):
                 self._save(output_dir, dict(whole))
         if _internal_call or sharded:
             current_group().barrier()  # Every rank goes on to look for the folder.
@@ -133,6 +139,43 @@ class Overrides(Trainer):
         """This waits for the model's first use, because a subclass's `__init__` may still replace its `forward`."""
         if self.args.shard and not is_sharded(model):
             self.accelerator.prepare(model, optimizer)
+
+    def _gather_sequences(self, data: Any) -> Any:
+        """`gather_for_metrics` for tensors that may have several rows for a sample, as with `num_return_sequences`."""
+        rows = fillers.rows_in_last_batch(self.accelerator.gradient_state.active_dataloader)
+        if not rows or data_world_size() == 1:
+            with collectives.once_per_batch():
+                return self.accelerator.gather(data)
+
+        def gather(tensor: torch.Tensor) -> Any:
+            if len(tensor) % rows:
+                return self.accelerator.gather_for_metrics(tensor)
+            return self.accelerator.gather_for_metrics(tensor.unflatten(0, (rows, -1))).flatten(0, 1)
+
+        return recursively_apply(gather, data)
+
+    def _inner_training_loop(
+        self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, *more: Any, **options: Any
+    ) -> Any:
+        self._checkpoint = resume_from_checkpoint
+        try:
+            return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, *more, **options)
+        finally:
+            self._checkpoint = None
+            self._position.close()
+
+    def _load_callback_state(self) -> None:
+        """`Trainer` calls this between loading its state and deriving the first epoch from that state's step."""
+        stateful: Any = self.state.stateful_callbacks
+        stateful.pop(place.KEY, None)
+        super()._load_callback_state()
+        self._position.steer(self.state)
+
+    def _run_epoch(self, *args: Any, **options: Any) -> None:
+        if self._position.is_shortened and has_length(loader := options["train_dataloader"]):
+            updates = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
+            options |= {"steps_in_epoch": len(loader), "num_update_steps_per_epoch": updates}
+        super()._run_epoch(*args, **options)  # type: ignore[no-untyped-call]
 
     def _prepare_input(self, data: Any) -> Any:
         return self._device.to(data)
@@ -191,8 +234,15 @@ class Overrides(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         saving.save_generators(output_dir)
+        if self.args.should_save:
+            self._position.save_order(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
+        self._load_generators(checkpoint)
+        if self._position.is_shortened:  # Starting the loader draws a seed, which an unbroken run drew long ago.
+            self._position.before_first_step(functools.partial(self._load_generators, checkpoint))
+
+    def _load_generators(self, checkpoint: str | None) -> None:
         if checkpoint is not None and not saving.load_generators(checkpoint):
             with suppress(KeyError):  # A plain Trainer on another device saved only the host's generators.
                 super()._load_rng_state(checkpoint)

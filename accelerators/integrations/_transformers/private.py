@@ -4,6 +4,7 @@ from accelerators.upstream import Private
 
 _TRAINER = "transformers.trainer:Trainer."
 _ARGUMENTS = "transformers.training_args:TrainingArguments."
+_RESUMING = ("_load_callback_state", "init_training_references")
 
 MEMBERS = (
     # Chooses a device and ranks by itself.
@@ -32,8 +33,10 @@ MEMBERS = (
     # These let peft choose the device onto which it reads an adapter.
     Private(_TRAINER + "_load_from_checkpoint", uses=("load_adapter",)),
     Private(_TRAINER + "_load_best_model", uses=("load_adapter",)),
-    # Counts a batch once for each rank that ran it.
-    Private(_TRAINER + "_run_epoch", uses=("_track_num_input_tokens",), since="5.27"),
+    # These derive the place in the data from the number of steps.
+    Private(_TRAINER + "_inner_training_loop", uses=("set_initial_training_values",)),
+    Private(_TRAINER + "_inner_training_loop", uses=_RESUMING, before="5.3"),
+    Private(_TRAINER + "_init_training_state", uses=_RESUMING, since="5.3"),
     # The loop that calls the overrides, which later releases split up.
     Private(
         _TRAINER + "_inner_training_loop",
@@ -42,7 +45,7 @@ MEMBERS = (
     ),
     Private(_TRAINER + "_run_epoch", uses=("_maybe_log_save_evaluate", "_load_rng_state"), since="5.3"),
     Private(_TRAINER + "_prepare_for_training", uses=("_load_optimizer_and_scheduler",), since="5.3"),
-    # Holds torch's checkpoint function, which does not replay dropout on every stack.
+    # Holds torch's checkpoint function, which the device's replaces.
     Private("transformers:PreTrainedModel._set_gradient_checkpointing", uses=("_gradient_checkpointing_func",)),
     # Turning Hub kernels off needs a device that their library knows.
     Private("transformers.integrations.hub_kernels:kernelize", uses=("_kernels_device",), since="5.27"),

@@ -1,4 +1,4 @@
-"""Activation checkpointing through `Device.recompute`, since torch's own does not replay dropout on every stack."""
+"""Activation checkpointing through `Device.recompute`, which a plugin may tune for its device."""
 
 from __future__ import annotations
 

@@ -15,9 +15,9 @@ from transformers import Trainer, TrainingArguments
 
 from accelerators import ArgumentError, get_device
 from accelerators.integrations._transformers.arguments import DeviceArguments
-from accelerators.integrations._transformers.inference import no_grad_for_inference_mode
 from accelerators.integrations._transformers.mixing import keep_above_base
 from accelerators.integrations._transformers.overrides import Overrides, load_models_on_the_host, require_ours
+from accelerators.integrations._transformers.plain import refuse_plain_trainers
 
 T = TypeVar("T")
 
@@ -53,10 +53,8 @@ class DeviceTrainer(Overrides):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not getattr(self, "evaluator", None):  # As sentence-transformers has.
             return super().evaluation_loop(*args, **kwargs)
-        self._shard(self.model, self.optimizer)  # First, or the engine would take the hooks for the model's own.
         try:
-            with no_grad_for_inference_mode(self.model):
-                return super().evaluation_loop(*args, **kwargs)
+            return super().evaluation_loop(*args, **kwargs)
         finally:
             self.is_fsdp_enabled = False  # `Overrides` sets it for the rest of the other trainer's method.
 
@@ -67,6 +65,7 @@ class DeviceTrainer(Overrides):
 
 
 vars(DeviceTrainer.__init__)["__wrapped__"] = Trainer.__init__  # For its signature.
+refuse_plain_trainers(Overrides)
 
 
 def on_device(cls: type[T]) -> type[T]:
