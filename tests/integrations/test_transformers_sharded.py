@@ -290,3 +290,29 @@ def test_adafactor_trains_and_resumes_as_in_one_process(job, tmp_path):
         assert_same_weights(
             job.run(train_with_adafactor, folder=tmp_path / "ours", world_size=2, shard=True)[0], expected
         )
+
+
+class NestingAdamW(torch.optim.AdamW):
+    """Its state dict has each parameter's state one dict deeper, as that of bitsandbytes does."""
+
+    def state_dict(self):
+        packed = super().state_dict()
+        return packed | {"state": {number: {"inner": state} for number, state in packed["state"].items()}}
+
+    def load_state_dict(self, packed):
+        super().load_state_dict(packed | {"state": {number: each["inner"] for number, each in packed["state"].items()}})
+
+
+def resume_nested_state(device, group, folder):
+    ends, parts = [], {"optimizer_cls_and_kwargs": (NestingAdamW, {"lr": 0.02, "eps": 1e-3})}
+    for checkpoint in (None, str(folder / "checkpoint-2")):
+        trainer = build(folder, world_size=2, shard=True, max_steps=3, trainer_options=parts, **SAVING)
+        trainer.train(checkpoint)
+        assert all(is_sharded(state["exp_avg"]) for state in trainer.optimizer.state.values())
+        ends.append(whole_state(device, group, trainer.model))
+    assert_same_weights(*ends)
+
+
+@pytest.mark.parametrize("job", trainer_jobs("cpu"))
+def test_optimizer_state_in_nested_dicts_is_saved_whole_and_resumes_sharded(job, tmp_path):
+    job.run(resume_nested_state, folder=tmp_path)

@@ -45,7 +45,7 @@ def full_state_dict(
     whole = _gather(group, given, model, _of_optimizer(model, packed))
     if group and group.rank:
         return {}
-    state = {number: {key: whole[f"{key} of parameter {number}"] for key in each} for number, each in _numbered(packed)}
+    state = {number: _filled(each, whole, f"parameter {number}") for number, each in _numbered(packed)}
     return {**packed, "state": {**packed["state"], **state}}
 
 
@@ -67,10 +67,23 @@ def _of_optimizer(optimizer: torch.optim.Optimizer, packed: dict[str, Any]) -> d
     groups = zip(packed["param_groups"], optimizer.param_groups, strict=True)
     parameters = dict(each for numbered, own in groups for each in zip(numbered["params"], own["params"], strict=True))
     return {
-        f"{key} of parameter {number}": _Item(value, parameters[number])
+        name: _Item(value, parameters[number])
         for number, state in _numbered(packed)
-        for key, value in state.items()
+        for name, value in _flat(state, f"parameter {number}").items()
     }
+
+
+def _flat(state: Any, name: str) -> dict[str, Any]:
+    """One parameter's state, which may hold further dicts, as that of bitsandbytes does."""
+    if not isinstance(state, dict):
+        return {name: state}
+    return dict(item for key, value in state.items() for item in _flat(value, f"{key} of {name}").items())
+
+
+def _filled(state: Any, whole: dict[str, Any], name: str) -> Any:
+    if not isinstance(state, dict):
+        return whole[name]
+    return {key: _filled(value, whole, f"{key} of {name}") for key, value in state.items()}
 
 
 def _gather(group: Group | None, given: bool, model: object, items: dict[str, _Item]) -> dict[str, Any]:

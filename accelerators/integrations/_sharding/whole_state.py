@@ -31,10 +31,12 @@ def load_optimizer(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -
 
 def cut_state(state: Mapping[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
     """One parameter's whole optimizer state, as this rank holds it."""
-    return {key: _part(value, parameter) if torch.is_tensor(value) else value for key, value in state.items()}
+    return {key: _part(value, parameter) for key, value in state.items()}
 
 
-def _part(value: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+def _part(value: Any, parameter: torch.Tensor) -> Any:
+    if not torch.is_tensor(value):
+        return cut_state(value, parameter) if isinstance(value, dict) else value
     if is_sharded(parameter) and value.shape == parameter.shape:  # Other state, such as Adafactor's, stays whole.
         return shard_like(value, parameter)
     # torch keeps a tensor that it need not move, which would hold a memory-mapped file open.
