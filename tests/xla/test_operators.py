@@ -36,7 +36,7 @@ CASES = {
     "fill_diagonal_": lambda x: (x[0, 0].clone().fill_diagonal_(0), x.new_zeros(7, 3).fill_diagonal_(1, wrap=True)),
     "strides are a view": written_through(lambda x: x.as_strided((2, 3, 2), (2, 20, 6), 11)),
     "expand is a view": written_through(lambda x: x.expand(1, *x.shape)),
-    "in-place forms": lambda x: (x.sum().cumsum_(0), x.detach().abs().add(2).mvlgamma_(2)),
+    "in-place forms": lambda x: (x.sum().cumsum_(0), x.detach().abs().add(2).mvlgamma_(2).exp().polygamma_(1)),
     "unfold is a view": written_through(lambda x: x.unfold(1, 1, 2)),
     "split": lambda x: x.split([1, 2], -1),
     "split is a view": written_through_a_split,

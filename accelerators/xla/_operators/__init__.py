@@ -122,6 +122,8 @@ def register_operators(compiles_sort: bool) -> Any:
         for name in _without_gradient():
             for key in ("XLA", "AutogradXLA"):
                 library.impl(name, _overload(name).decompose, key)
+        # Functionalization does not know this one, since the plain operator has its arguments in another order.
+        library.impl("polygamma_", lambda values, n: values.copy_(torch.polygamma(n, values.clone())), "AutogradXLA")
         for name, layered in kernels.items():
             for variant in _out_variants(name) if layered != [generic.scalar_on_host] else ():
                 library.impl(variant, functools.partial(generic.into_out, _overload(name), variant), "XLA")

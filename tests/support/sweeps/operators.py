@@ -1,6 +1,7 @@
 """torch's own table of operators, in float32, with gradients and in place. It needs expecttest."""
 
 import functools
+import inspect
 import os
 from contextlib import suppress
 
@@ -110,7 +111,9 @@ def evaluate(info, sample, where, gradients):
     args, kwargs = tree_map(move, arguments, is_leaf=lambda value: isinstance(value, torch.Size))
     if info.name == "tensor_split":
         args = (args[0], *sample.args)  # torch wants these indices on the CPU.
-    outputs = tree_leaves(info.op(*args, **kwargs))
+    # The table holds the methods as they were before the device started.
+    operator = getattr(torch.Tensor, info.name) if inspect.ismethoddescriptor(info.op) else info.op
+    outputs = tree_leaves(operator(*args, **kwargs))
     if info.name in ANY_SIGNS:
         outputs = [each.abs() for each in outputs]
     tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
@@ -146,7 +149,7 @@ def writes(info, sample, where):
 
 def kinds_of_writes(info, sample):
     """Those that the CPU takes, where their result is defined."""
-    if not torch.is_tensor(sample.input) or info.name.startswith(("resize", "to")):
+    if not torch.is_tensor(sample.input) or sample.broadcasts_input or info.name.startswith(("resize", "to")):
         return
     first = sample.input.detach().clone(memory_format=torch.contiguous_format)
     args, kwargs = tree_map_only(torch.Tensor, lambda each: each.detach().clone(), (sample.args, sample.kwargs))
