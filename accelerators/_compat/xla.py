@@ -17,6 +17,8 @@ require(
         Private("torch.utils.checkpoint:checkpoint", uses=("_checkpoint_without_reentrant_generator",)),
         Private("torch.utils.checkpoint:CheckpointFunction.backward", uses=("run_function",)),
         Private("torch:inference_mode.__exit__", uses=("_inference_mode_context",)),
+        *(Private(f"torch:{name}") for name in ("Tensor._view_func_unsafe", "_C._current_graph_task_id")),
+        Private("torch.nn:Module.to", uses=("_apply",)),
         Private("torch.utils._pytree:tree_flatten"),
         Private("torch:ops.aten._copy_from_and_resize"),
     ],
@@ -25,6 +27,8 @@ require(
     "torch-xla",
     [
         Private("torch_xla:_XLAC._xla_runtime_is_initialized"),
+        Private("torch_xla:_XLAC._xla_get_tensor_view_alias_id"),
+        Private("torch_xla:_XLAC._replace_xla_tensor"),
         Private("torch_xla:_XLAC._get_xla_tensor_debug_info"),
         Private("torch_xla.distributed.xla_backend:ProcessGroupXla.allreduce", uses=("_mesh",)),
     ],

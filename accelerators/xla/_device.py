@@ -168,12 +168,14 @@ class XLADevice(BaseDevice):
         self._bound()
         import torch_xla
 
+        from accelerators.xla._kept_views import keeping_views
         from accelerators.xla._operators.copies import refuse_lost_writes
 
         refuse_lost_writes(forget=True)
         # A sync reseeds the generator. Undo that, or an extra sync, as for a checkpoint, would change later dropouts.
         state = self.get_generator_state()
-        torch_xla.sync()
+        with keeping_views():
+            torch_xla.sync()
         self.set_generator_state(state)
 
     def recompute(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:

@@ -14,11 +14,14 @@ import torch_xla.runtime as xr
 import accelerators._compat.xla  # noqa: F401
 from accelerators.errors import DeviceUnavailableError, PlacementError, RendezvousError
 from accelerators.protocol import Probe, Ranks, Status
+from accelerators.upstream import installed
 from accelerators.xla._autocast import register_autocast_rules
 from accelerators.xla._batchnorm import register_batch_norm
-from accelerators.xla._inference import support_inference_mode
+from accelerators.xla._kept_views import note_views
 from accelerators.xla._operators import register_operators
+from accelerators.xla._patches import patch_torch
 from accelerators.xla._recompute import support_torch_checkpoint
+from accelerators.xla._settings import functionalizes
 
 _START_FIRST = "Call init_process_group() before anything makes an XLA tensor or asks torch_xla for a device or a rank"
 
@@ -32,7 +35,9 @@ def start(name: str, pjrt_device: str, ranks: Ranks, compiles_sort: bool) -> Non
     register_batch_norm()
     register_operators(compiles_sort)
     support_torch_checkpoint()
-    support_inference_mode()
+    patch_torch()
+    if not functionalizes() and installed("torch", since="2.9"):  # Older releases cannot call a replaced kernel.
+        note_views()
     _follow_torchs_seed()
     if not was_running:  # Otherwise the script may have seeded torch_xla itself.
         xm.set_rng_state(torch.initial_seed())

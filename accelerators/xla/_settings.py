@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections.abc import Mapping
 
@@ -80,3 +81,8 @@ def _import_chose_device(host: Host) -> bool:
 
 def _series(version: str) -> str:
     return ".".join(map(str, release(version)[:2]))
+
+
+def functionalizes() -> bool:
+    """Whether torch_xla runs with torch's functionalization. AWS's package turns it off."""
+    return not is_on(os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", ""))

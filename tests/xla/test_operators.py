@@ -32,9 +32,40 @@ def written_through(view):
     return case
 
 
+def big(x):
+    return torch.tensor([123456789, -16777217, -7, 7], device=x.device)
+
+
+def long_sums(ones):
+    return F.adaptive_avg_pool2d(ones, 1), F.avg_pool2d(ones, 32), ones.flatten().cumsum(0)[-1]
+
+
+def swapped_data(x):
+    parameter, average = torch.nn.Parameter(x.detach().clone()), x.detach() * 2
+    old, parameter.data = parameter.data, average
+    average.add_(1)
+    meanwhile, parameter.data = parameter.detach().clone(), old
+    return meanwhile, parameter.detach()
+
+
 CASES = {
     "fill_diagonal_": lambda x: (x[0, 0].clone().fill_diagonal_(0), x.new_zeros(7, 3).fill_diagonal_(1, wrap=True)),
     "strides are a view": written_through(lambda x: x.as_strided((2, 3, 2), (2, 20, 6), 11)),
+    "integer division": lambda x: [(big(x) // 10, big(x) // -big(x).flip(0).clamp(1, 7), big(x) >> 1, big(x) >> 63)],
+    "division by a power": lambda x: (big(x) >> big(x).clamp(0, 3), big(x) // 10 ** big(x).clamp(1, 3) // 2),
+    "division with numbers": lambda x: (100 // big(x), x.detach() // 0.3, big(x).clamp(-9, 9) // 2.5),
+    "functions of integers": lambda x: (big(x).clamp(2, 5).mvlgamma(2), big(x).logsumexp(0), (x > 0).isnan()),
+    "cumsum of a mask": lambda x: ((x > 0).cumsum(1) - 1, x.new_full((3,), 200, dtype=torch.uint8).cumsum(0)),
+    "clamp of integers": lambda x: x.long().clamp(min=0.5),
+    "bfloat16 sums": lambda x: [each.float() for each in long_sums(x.new_ones(1, 1, 32, 32, dtype=torch.bfloat16))],
+    "large mean": lambda x: F.layer_norm(x.detach().round() + 4096, (3, 3)),
+    "relu6 at its bounds": lambda x: F.relu6(x * 0),
+    "max_pool": lambda x: F.max_pool2d(x, 2, 1),
+    "penalty through max_pool": lambda x: torch.autograd.grad(F.max_pool2d(x, 2).sin().sum(), x, create_graph=True),
+    "swapped data": swapped_data,
+    "contiguous is a copy": written_through(lambda x: x[:, :2].contiguous()),
+    "contiguous is a view": written_through(lambda x: x[1].contiguous().flatten()),
+    "reshape is a copy": written_through(lambda x: x.transpose(1, 2).reshape(-1)),
     "expand is a view": written_through(lambda x: x.expand(1, *x.shape)),
     "in-place forms": lambda x: (x.sum().cumsum_(0), x.detach().abs().add(2).mvlgamma_(2).exp().polygamma_(1)),
     "unfold is a view": written_through(lambda x: x.unfold(1, 1, 2)),
@@ -94,6 +125,45 @@ def test_a_model_runs_in_inference_mode(device):
     found = torch.inference_mode()(device.to(layer))(device.to(image()))
     assert torch.is_grad_enabled() and not found.requires_grad
     assert_close(found.cpu(), expected)
+
+
+@on_xla
+def test_views_stay_views_across_marks(device):
+    def run(x, mark):
+        row, turned, (first, _), assigned = x[1], x.transpose(0, 1), x.unbind(), x[0, 0]
+        assigned.data = x[1, 1].clone()
+        for _ in range(2):
+            mark()
+            row.add_(1), x.mul_(2), turned[0].neg_()
+            mark()
+            first[1:].sub_(3)
+        return [each.cpu() for each in (x, row, turned, first, assigned)]
+
+    assert_close(run(device.to(image()), device.mark_step), run(image(), lambda: None))
+
+
+@on_xla
+def test_a_module_keeps_its_ties_and_its_optimizer_on_a_trip_to_the_host(device):
+    net = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
+    net[1].weight = net[0].weight
+    optimizer, before = torch.optim.SGD(net.parameters(), lr=1), net[1].bias.detach().clone()
+    net.to(device.torch_device).cpu().to(device.torch_device)
+    net(device.to(torch.ones(3))).sum().backward()
+    device.step(optimizer)
+    assert net[1].weight is net[0].weight
+    assert_close(net[1].bias.detach().cpu(), before - 1)
+
+
+@on_xla
+@pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+def test_a_recurrent_layer_takes_packed_sequences_and_runs_on_the_host_too(device, kind):
+    def last(layer, rows):
+        return layer(torch.nn.utils.rnn.pack_padded_sequence(rows, [3, 2, 2]))[0].data.detach().cpu()
+
+    layer, rows = getattr(torch.nn, kind)(3, 2), image()[0, :3]
+    layer(rows)
+    expected = last(layer, rows)
+    assert_close(last(device.to(layer), device.to(rows)), expected)
 
 
 @on_ranks("trn1-xla", world_size=1)

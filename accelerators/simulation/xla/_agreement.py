@@ -57,7 +57,13 @@ class Agreement:
         # Listing a graph is slow, so a step that looks like an earlier one is taken to end as that one did.
         if (key := (*step, *sorted((self._operators - before).items()))) not in self._endings:
             gc.collect()  # The graph computes every live tensor, and ranks free their garbage at different times.
-            names = re.findall(r"stablehlo\.(\w+)", pending_graph(self._bindings) or "")
+            try:
+                names = re.findall(r"stablehlo\.(\w+)", pending_graph(self._bindings) or "")
+            except RuntimeError as error:
+                # After a write through `.data`, a tensor's outdated value lives on, with its buffer given away.
+                if "IsDeleted" in str(error):
+                    return
+                raise
             self._endings[key] = repr(sorted(Counter(name for name in names if name not in _PLUMBING).items()))
         communicator, ending = self._communicator(), self._endings[key]
         if communicator.first_to_offer(f"ending/{self._collectives}", ending) != ending:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,8 +16,8 @@ from typing import Any
 import torch
 
 from accelerators.upstream import installed
-from accelerators.xla._operators import casts, copies, experts, generic, layers, reductions, sorting, views
-from accelerators.xla._settings import is_on
+from accelerators.xla._operators import casts, copies, experts, generic, integers, layers, reductions, sorting, views
+from accelerators.xla._settings import functionalizes
 
 Kernel = Callable[..., Any]
 
@@ -57,6 +56,16 @@ KERNELS: dict[str, Kernel] = {
     "_chunk_cat": views.chunk_cat,
     "linalg_inv_ex": reductions.inverse,
     "abs": reductions.absolute,
+    "div.Tensor_mode": integers.divide,
+    "floor_divide": integers.floor_divide,
+    "__rshift__.Scalar __rshift__.Tensor bitwise_right_shift.Tensor": integers.shift_right,
+    "__irshift__.Scalar __irshift__.Tensor": lambda stock, values, bits: values.copy_(values >> bits),
+    "asin erfc erfinv isnan logsumexp": integers.as_floats,
+    "cumsum cumprod": integers.accumulate,
+    "clamp clamp_min clamp_max": integers.with_promoted_input,
+    "_adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d avg_pool3d": layers.summing_in_float32,
+    "sum sum.dim_IntList mean mean.dim": layers.summing_in_float32,
+    "hardtanh_backward": lambda stock, gradient, values, low, high: gradient * ((values > low) & (values < high)),
     # Aborts and errors.
     "slice.Tensor slice_copy.Tensor": views.slice_in_range,
     "slice_scatter": views.slice_scatter_in_range,
@@ -122,8 +131,13 @@ def register_operators(compiles_sort: bool) -> Any:
         for name in _without_gradient():
             for key in ("XLA", "AutogradXLA"):
                 library.impl(name, _overload(name).decompose, key)
+        library.impl("_pack_padded_sequence", layers.pack_padded_sequence, "AutogradXLA")
         # Functionalization does not know this one, since the plain operator has its arguments in another order.
         library.impl("polygamma_", lambda values, n: values.copy_(torch.polygamma(n, values.clone())), "AutogradXLA")
+        for name in ("max_pool2d", "max_pool3d") if installed("torch", since="2.9") else ():
+            stock = torch.library.get_kernel(_overload(name), "AutogradXLA").call_boxed
+            kernel = functools.partial(layers.max_pool, _overload(name), stock)
+            library.impl(name, kernel, "AutogradXLA", with_keyset=True)
         for name, layered in kernels.items():
             for variant in _out_variants(name) if layered != [generic.scalar_on_host] else ():
                 library.impl(variant, functools.partial(generic.into_out, _overload(name), variant), "XLA")
@@ -139,13 +153,10 @@ def _rows(compiles_sort: bool) -> Iterator[tuple[str, Kernel]]:
     table = KERNELS | {name: kernel for name, kernel in _LACKING.items() if _is_lacking(name)}
     table |= {} if compiles_sort else _WITHOUT_SORT
     table[_REFUSING_SCALARS] = generic.scalar_on_host
-    if not _functionalizes():
+    if not functionalizes():
         table[_NEEDING_FUNCTIONALIZATION] = generic.torchs_own
+        table["mvlgamma"] = integers.as_floats
     return ((name, kernel) for names, kernel in table.items() for name in names.split())
-
-
-def _functionalizes() -> bool:
-    return not is_on(os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", ""))
 
 
 def _by_key(name: str, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel]]:
@@ -165,7 +176,7 @@ def _by_key(name: str, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel]]:
     yield "XLA", lambda keys, /, *args, **kwargs: layered(functools.partial(below, keys), *args, **kwargs)
 
     # These make views out of other views, or copies that need a version counter of their own.
-    always = name == "unfold" or (name == "as_strided" and not _functionalizes())
+    always = name == "unfold" or (name == "as_strided" and not functionalizes())
 
     def differentiated(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if always or (torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args)):
@@ -174,7 +185,7 @@ def _by_key(name: str, kernels: list[Kernel]) -> Iterator[tuple[str, Kernel]]:
 
     if name in _DIFFERENTIATED.split():
         yield "AutogradXLA", differentiated
-    elif name in ("view_as_complex", "view_as_real") and not _functionalizes():
+    elif name in ("view_as_complex", "view_as_real") and not functionalizes():
         yield "AutogradXLA", lambda keys, values: copies.watched(above(keys, values).clone(), name)
 
 

@@ -62,9 +62,17 @@ def elu_backward(
 
 
 def batch_norm(stock: Stock, values: Tensor, *args: Any) -> Any:
-    """torch_xla updates the running variance with the biased variance."""
-    results = stock(values, *args)
-    running_var, training, momentum, eps = args[3:]
+    """torch_xla updates the running variance with the biased variance. Layer and group norms come here too."""
+    running_mean, running_var, training, momentum, eps = args[2:]
+    if training and values.dtype is torch.float32 and values.numel():
+        # XLA takes the variance as a difference of squares, which cancels where the mean is large.
+        shift = values.mean([0, *range(2, values.dim())], keepdim=True)
+        output, mean, inverse_deviation = stock(values - shift, *args)
+        results = output, mean + shift.view(-1), inverse_deviation
+        if running_mean is not None:
+            running_mean.copy_(running_mean + momentum * shift.view(-1))
+    else:
+        results = stock(values, *args)
     if training and running_var is not None and (count := values.numel() // values.size(1)) > 1:
         variance = results[2].to(running_var.dtype) ** -2 - eps
         running_var.copy_(running_var + variance * (momentum / (count - 1)))
@@ -92,3 +100,41 @@ def nll_loss(stock: Stock, scores: Tensor, target: Tensor, *args: Any) -> Any:
         return stock(scores, target, *args)
     loss, total_weight = stock(scores.view(1, -1), target.view(1), *args)
     return loss.view(()), total_weight
+
+
+def summing_in_float32(stock: Stock, values: Tensor, *args: Any, **options: Any) -> Any:
+    """As torch does, since a sum in bfloat16 stops growing at 256 times its terms."""
+    if values.dtype in (torch.bfloat16, torch.float16) and options.get("dtype") in (None, values.dtype):
+        return stock(values.float(), *args).to(values.dtype)
+    return stock(values, *args, **options)
+
+
+def pack_padded_sequence(rows: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """Functionalization would wrap the batch sizes, which the recurrent layers then cannot read."""
+    positions = torch.arange(rows.size(0) * rows.size(1), device="cpu").view(rows.shape[:2])
+    order, batch_sizes = torch.ops.aten._pack_padded_sequence(positions, lengths, batch_first)
+    return rows.flatten(0, 1).index_select(0, order.to(rows.device)), batch_sizes
+
+
+def max_pool(operator: Any, stock: Any, keys: Any, values: Tensor, *options: Any) -> Any:
+    """torch_xla's kernel saves finding the indices, but its gradient cannot be differentiated, as a penalty needs."""
+    if not (torch.is_grad_enabled() and values.requires_grad):
+        return stock(keys, values, *options)
+    pools = lambda each: stock(keys, each, *options), lambda each: operator.decompose(each, *options)
+    return _MaxPool.apply(values, *pools)  # type: ignore[no-untyped-call]
+
+
+class _MaxPool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, pool: Any, pool_with_indices: Any) -> Any:
+        ctx.save_for_backward(values)
+        ctx.pools = pool, pool_with_indices
+        return pool(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        (values,), again = ctx.saved_tensors, torch.is_grad_enabled()
+        with torch.enable_grad():
+            values = values.detach().requires_grad_()
+            pooled = ctx.pools[again](values)  # Nothing uses these values, so the compiler drops them.
+            return torch.autograd.grad(pooled, values, gradient, create_graph=again)[0], None, None

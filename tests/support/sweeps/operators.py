@@ -1,4 +1,4 @@
-"""torch's own table of operators, in float32, with gradients and in place. It needs expecttest."""
+"""torch's own table of operators, with gradients and in place. SWEEP_DTYPE replaces float32. It needs expecttest."""
 
 import functools
 import inspect
@@ -13,7 +13,8 @@ from accelerators import AcceleratorError
 from support.sweeps import NotRunError
 
 MOST_SAMPLES = int(os.environ.get("SWEEP_SAMPLES", 12))
-OPERATORS = {info.full_name: info for info in op_db if torch.float32 in info.supported_dtypes("cpu")}
+DTYPE = getattr(torch, os.environ.get("SWEEP_DTYPE", "float32"))
+OPERATORS = {info.full_name: info for info in op_db if DTYPE in info.supported_dtypes("cpu")}
 # These take sparse tensors, or run on CUDA alone.
 LEFT_OUT = ("sparse.", "to_sparse", "jiterator")
 # Only the shapes of these can be compared: their values are random or not initialised.
@@ -65,7 +66,7 @@ def compare(device, name, writing):
 def samples(info):
     """An even spread over the samples that differ in more than their sizes and values."""
     torch.manual_seed(0)
-    found = info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd)
+    found = info.sample_inputs("cpu", DTYPE, requires_grad=info.supports_autograd and DTYPE.is_floating_point)
     distinct = list(
         {describe(each, lambda tensor: (tensor.dim(), not tensor.numel())): each for each in found}.values()
     )
