@@ -94,6 +94,11 @@ class Activation:
                     _environ.export({**placement.env, **agreed})
                     self._device.load_runtime(ranks, placement)
                 state.set_device(self._device)
+                if self._device.device_type not in ("cpu", "cuda", "xpu", "mps"):
+                    import torch
+
+                    # In evaluation, TransformerEncoder would hand the device nested tensors, which it does not have.
+                    torch.backends.mha.set_fastpath_enabled(False)
             self._started = (ranks, placement)
 
     def bind_thread(self) -> torch.device:

@@ -58,3 +58,14 @@ def test_gaudi_refuses_the_operators_that_start_with_a_cast_to_complex(device, o
     with pytest.raises(DTypeError, match="no complex numbers"):
         ones.cfloat() if operator == "cfloat" else operator(ones)
     assert ones.cpu().cfloat().is_complex()
+
+
+@on_ranks("gaudi3-eager", full="trn2-native", world_size=1)
+def test_torchs_encoder_evaluates_with_a_padding_mask(device):
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    encoder, rows = torch.nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 4)
+    padding = torch.tensor([[False, False, True], [False, True, True]])
+    with torch.no_grad():
+        expected = encoder(rows, src_key_padding_mask=padding)
+        found = device.to(encoder)(device.to(rows), src_key_padding_mask=device.to(padding))
+    torch.testing.assert_close(found.cpu()[~padding], expected[~padding])
