@@ -340,3 +340,47 @@ def test_a_step_sees_local_values_that_were_copied_into_an_averaged_gradient(dev
     model.module.bias.grad.fill_(group.rank)
     with pytest.raises(CollectiveError, match="Nobody has averaged"):
         optimizer.step()
+
+
+@everywhere
+@pytest.mark.parametrize("change", ["cast and back", "memory format"])
+def test_gradients_are_averaged_after_the_parameters_are_converted(device, group, change):
+    torch.manual_seed(0)
+    plain, images = nn.Conv2d(2, 3, 2), torch.randn(2, 2, 3, 3)
+    model = device.data_parallel(device.to(copy.deepcopy(plain)))
+    for step in range(4):
+        for each in (plain, model) if step == 2 else ():
+            each.bfloat16().float() if change == "cast and back" else each.to(memory_format=torch.channels_last)
+        plain.zero_grad(), model.zero_grad()
+        plain(images).square().mean().backward()
+        model(device.to(images[group.rank][None])).square().mean().backward()
+        device.mark_step()
+        assert_close(model.module.weight.grad.cpu(), plain.weight.grad)
+
+
+@on_ranks("cpu", full=("gaudi3-eager", "trn1-xla"))
+@pytest.mark.parametrize("wrap", ["data_parallel", "shard"])
+def test_a_step_refuses_a_shared_parameter_outside_the_model_but_not_a_ranks_own(device, group, wrap):
+    model = getattr(device, wrap)(device.to(nn.Linear(3, 1)) if wrap == "data_parallel" else nn.Linear(3, 1))
+
+    def step(value):
+        scale = nn.Parameter(device.to(torch.tensor([value])))
+        (model(device.to(torch.full((3,), group.rank + 2.0))) * scale).sum().backward()
+        device.step(torch.optim.SGD([*model.parameters(), scale], lr=0.1), zero_grad=True)
+        return scale.item()
+
+    assert step(group.rank + 2.0) != group.rank + 2.0
+    with pytest.raises(CollectiveError, match=r"shape \[1\] outside the wrapped model"):
+        step(2.0)
+
+
+@on_ranks("tpu-v4-xla")
+def test_an_average_that_is_kept_through_data_survives_the_marks(device, group):
+    model = device.data_parallel(device.to(nn.Linear(3, 1)))
+    average, optimizer = device.to(torch.zeros(1)), torch.optim.SGD(model.parameters(), lr=1)
+    start = model.module.bias.item()
+    for _ in range(3):
+        model(device.to(torch.ones(3))).sum().backward()
+        device.step(optimizer, zero_grad=True)
+        average.data.add_(model.module.bias.data, alpha=1 / 3)
+    assert average.item() == pytest.approx(start - 2, abs=1e-5)

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module, Parameter
 
 from accelerators._compat.ddp import queue_callback, steps_in_backward, will_run
@@ -22,15 +23,15 @@ from accelerators.distributed.ddp.replicas import ReplicaError, ReplicatedState,
 from accelerators.distributed.ddp.sync import ReplicaSync
 from accelerators.distributed.layout.copies import ranks_of
 
-_Key = tuple[int, torch.dtype, torch.device]
+_Key = tuple[int, torch.dtype, torch.device, tuple[int, ...]]
 
 _PLACEHOLDER = "_accelerators_placeholder"
 _facts = operator.attrgetter("_cdata", "requires_grad", "dtype", "device")
 
 
 def _key(parameter: Parameter) -> _Key:
-    """A cast or a move detaches a parameter from the reducer, so it then counts as another one."""
-    return id(parameter), parameter.dtype, parameter.device
+    """After a cast, a move or a change of memory format the reducer cannot serve it, so it counts as another one."""
+    return id(parameter), parameter.dtype, parameter.device, parameter.stride()
 
 
 class ReducerAveraging(Averaging):
@@ -76,7 +77,8 @@ class ReducerAveraging(Averaging):
         if not self.is_driven:
             return False
         shows_tensors = super().after_forward(wrapper, output)
-        if not shows_tensors and self.forward_passes and torch.is_grad_enabled() and self._parameters_changed():
+        is_hidden = not shows_tensors and self.forward_passes and torch.is_grad_enabled()
+        if is_hidden and (self._parameters_changed() or self._lost_its_hooks()):
             self._follow_parameters()
         return shows_tensors
 
@@ -94,7 +96,7 @@ class ReducerAveraging(Averaging):
             self.forward_passes, self._reducing, self._by_hand = 0, False, self._by_hand or averages
             return
         self._reducing = True
-        if changed := self._parameters_changed():
+        if changed := self._parameters_changed() or (not all(map(will_run, self._nodes)) and self._lost_its_hooks()):
             self._follow_parameters()
             ddp.reducer.prepare_for_forward()
         # The reducer has looked for unused parameters only behind the last forward pass's outputs.
@@ -163,11 +165,24 @@ class ReducerAveraging(Averaging):
 
     def _is_unchanged(self) -> bool:
         """Whether the parameters are as they were when the reducer was built. This runs twice in every step."""
-        return list(map(_facts, self.state.parameters.values())) == self._reduced_facts
+        return self._facts() == self._reduced_facts
+
+    def _facts(self) -> list[object]:
+        parameters = self.state.parameters.values()
+        return [*map(_facts, parameters), *map(Tensor.stride, parameters)]
+
+    def _lost_its_hooks(self) -> bool:
+        """A cast and a cast back leave a parameter as it was, but for the node on which the reducer has its hook."""
+        with torch.enable_grad():
+            return any(
+                each.requires_grad and get_gradient_edge(each).node is not node for node, each in self._nodes.items()
+            )
 
     def _note_reduced(self) -> None:
         self._reduced = self._trainable()
-        self._reduced_facts = list(map(_facts, self.state.parameters.values()))
+        self._reduced_facts = self._facts()
+        with torch.enable_grad():
+            self._nodes = {get_gradient_edge(each).node: each for each in self._reduced.values()}
 
     def _parameters_changed(self) -> bool:
         if self._is_unchanged():
