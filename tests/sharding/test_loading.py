@@ -458,3 +458,29 @@ def test_writes_to_other_tensors_or_after_shard_are_not_taken_for_lost_ones(devi
     model = device.shard(on_meta(network))
     model.module[2].bias.data.fill_(2)
     assert model.module[2].bias.sum() == 2
+
+
+class WithArgument(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.init_weights(0.3)
+
+    def init_weights(self, value=0.02):
+        nn.init.constant_(self.bias, value)
+
+
+def init_weights(layer):
+    layer.bias.data.zero_()
+
+
+class WithFunction(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.apply(init_weights)
+
+
+@on_ranks("cpu")
+@pytest.mark.parametrize(("name", "message"), [("WithArgument", "with arguments"), ("WithFunction", "sets bias")])
+def test_an_initializer_that_shard_cannot_repeat_is_refused(device, group, name, message):
+    with pytest.raises(ArgumentError, match=message):
+        device.shard(on_meta(globals()[name]))

@@ -41,10 +41,11 @@ def _statements_before_call(module: object) -> Iterator[Statement]:
 
 
 def _callers(module: object) -> Iterator[FrameType]:
-    """The innermost frame outside this library, and those further out that hold the module in a variable."""
-    frame, is_first = inspect.currentframe(), True
+    """The frames outside this library that hold the module in a variable, or that may have passed it on."""
+    frame, passes_it = inspect.currentframe(), True
     while frame := frame and frame.f_back:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("accelerators", "contextlib"):
-            if is_first or any(each is module for each in frame.f_locals.values()):
+            holds_it = any(each is module for each in frame.f_locals.values())
+            if passes_it or holds_it:
                 yield frame
-            is_first = False
+            passes_it = any(frame.f_locals.get(name) is module for name in inspect.getargs(frame.f_code).args)

@@ -22,6 +22,7 @@ INITIALIZERS = (
 )
 """The methods that `shard` runs for a module on `meta`."""
 
+_TAKING_NOTHING = frozenset(INITIALIZERS) - {"_init_weights", "_initialize_weights"}
 _LIBRARIES = ("torch", "transformers", "peft")
 _INIT_FUNCTIONS = frozenset(name for name in dir(torch.nn.init) if name.endswith("_") and not name.startswith("_"))
 _FILLING_METHODS = frozenset({"zero_", "fill_"})
@@ -36,6 +37,14 @@ class Statement:
     """The attribute that it assigns to, or "[]" for an item."""
     function: str
     is_library: bool
+    has_numbers: bool = False
+
+    @property
+    def configures_an_initializer(self) -> bool:
+        """Whether it calls one with arguments, as in `self.init_weights(std)`. `shard` can only call it without."""
+        is_call = self.stored is None and not self.is_library
+        after = [len(self.names) - at - 1 for at, name in enumerate(self.names) if at and name in _TAKING_NOTHING]
+        return is_call and "apply" not in self.names and bool(after) and (after[0] > 0 or self.has_numbers)
 
     @property
     def writes_unseen(self) -> bool:
@@ -96,7 +105,8 @@ def _constructor_of(kind: type) -> tuple[Statement, ...]:
             continue
         statements = list(statements_of(function.__code__, function.__qualname__, library=is_library(function)))
         found += statements
-        mentioned = {name for each in statements for name in each.names}.difference(INITIALIZERS)
+        mentioned = {name for each in statements for name in each.names}
+        mentioned -= {name for name in INITIALIZERS if hasattr(kind, name)}
         callees = (getattr(kind, name, None) or function.__globals__.get(name) for name in sorted(mentioned))
         wrapped = getattr(function, "__wrapped__", None)
         functions += [each for each in (wrapped, *callees) if is_followed(each) and each not in functions]
@@ -112,13 +122,14 @@ def statements_of(
 ) -> Iterator[Statement]:
     """With `end`, only those before that instruction, and not those of the functions that it defines by name."""
     names: list[str] = []
+    has_numbers = False
     for instruction in dis.get_instructions(code):
         operation, value = instruction.opname, instruction.argval
         is_last = end is not None and instruction.offset >= end
         if is_last or operation.startswith(("STORE_", "POP_", "RETURN_")):
             stored = {"STORE_ATTR": value, "STORE_SUBSCR": "[]", "STORE_SLICE": "[]"}.get(operation)
-            yield Statement(tuple(names), stored, function, library)
-            names = []
+            yield Statement(tuple(names), stored, function, library, has_numbers)
+            names, has_numbers = [], False
             if is_last:
                 return
         elif isinstance(value, CodeType):
@@ -126,4 +137,5 @@ def statements_of(
             if not is_class and (end is None or value.co_name.startswith("<")):
                 yield from statements_of(value, function, library=library)
         elif operation.startswith("LOAD_"):
+            has_numbers |= isinstance(value, (int, float))
             names += [each for each in (value if isinstance(value, tuple) else (value,)) if isinstance(each, str)]

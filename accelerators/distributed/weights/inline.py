@@ -8,7 +8,7 @@ from torch import nn
 
 from accelerators._utils.messages import list_names
 from accelerators.distributed.weights.callers import written_by_callers
-from accelerators.distributed.weights.constructors import constructor_of
+from accelerators.distributed.weights.constructors import INITIALIZERS, constructor_of
 from accelerators.distributed.weights.meta import named_tensors
 from accelerators.errors import ArgumentError
 
@@ -34,6 +34,12 @@ def refuse_inline_values(
     redone = set()
     for path in paths:
         start, owner = f"{path}." if path else "", module.get_submodule(path)
+        if call := next((each for each in constructor_of(owner) if each.configures_an_initializer), None):
+            method = next(name for name in call.names if name in INITIALIZERS)
+            raise ArgumentError(
+                f"{call.function}() calls {method}() with arguments, but on meta that left no values, and shard() can "
+                "only call it without. Keep the arguments in attributes, pass weights=, or build the module on the CPU."
+            )
         statements = [each for each in constructor_of(owner) if each.initializes or "Parameter" in each.names]
         inside = list(named_tensors(owner)) if statements else []
         for statement in statements:
