@@ -578,3 +578,39 @@ def test_an_optimizer_may_call_a_kernel_that_writes_through_pointers(device, gro
     library.define("descend(Tensor(a!) weight, Tensor gradient) -> ()")
     library.impl("descend", descend, "CPU")
     train_alike(device, group, *pair(device), optimizer=Custom)
+
+
+def with_a_list_of_weights():
+    net = Net(lambda net, tokens: net.logits(tokens) + sum(each.square().mean() for each in net.decayed))
+    net.decayed = [net.head.weight, net.embed.weight]
+    return net
+
+
+def with_signs_for_a_moment(net, tokens):
+    weight = net.head.weight
+    old, weight.data = weight.data, weight.data.sign()
+    logits = net.logits(tokens)
+    weight.data = old
+    return logits
+
+
+def counting_calls_on_a_weight(net, tokens):
+    net.head.weight.calls = getattr(net.head.weight, "calls", 0) + 1
+    return net.logits(tokens) / net.head.weight.calls
+
+
+@on_both_engines
+@pytest.mark.parametrize("habit", ["list", "data", "attribute"])
+def test_a_parameter_is_the_same_object_to_the_program(device, group, habit):
+    runs = {"data": with_signs_for_a_moment, "attribute": counting_calls_on_a_weight}
+    train_alike(device, group, *pair(device, with_a_list_of_weights if habit == "list" else lambda: Net(runs[habit])))
+
+
+@on_ranks("cpu")
+def test_a_reference_from_before_shard_cannot_be_trained_or_frozen(device, group):
+    net = Net()
+    weight = net.head.weight
+    device.shard(net)
+    for use in (lambda: weight.sum().backward(), lambda: weight.requires_grad_(False)):
+        with pytest.raises(ArgumentError, match=r"reference to head\.weight from before shard"):
+            use()

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from accelerators._compat import fsdp as private
 from accelerators.distributed.fsdp.calls import Call, keep_changes
 from accelerators.distributed.fsdp.exchange import Exchange, Sharding, sharding_of
-from accelerators.distributed.fsdp.precision import Cast, Gathered
+from accelerators.distributed.fsdp.precision import ASSIGNED, Cast, Gathered
 from accelerators.distributed.fsdp.tensor import Shard, reduce_stray_gradients
 from accelerators.distributed.fsdp.units import saved_buffers
 from accelerators.distributed.layout.dtensors import is_dtensor
@@ -194,6 +194,8 @@ def _showing(contents: _Contents, call: Call, wholes: Sequence[Tensor], *, mixed
     for sharding, whole in zip(call.shardings, wholes, strict=True):
         if type(whole) is Tensor:
             whole.__class__ = Cast if sharding.dtype or mixed else Gathered
+    for shard, whole in zip(contents.shards, wholes, strict=True):
+        vars(whole).update(_programs_attributes(shard))
     whole_of = {id(shard): whole for shard, whole in zip(contents.shards, wholes, strict=True)}
     versions = [whole._version for whole in wholes]
     try:
@@ -205,8 +207,14 @@ def _showing(contents: _Contents, call: Call, wholes: Sequence[Tensor], *, mixed
             module._parameters[name] = own  # type: ignore[assignment]
             if isinstance(module, nn.RNNBase):
                 private.forget_flat_weights(module)
-    if changed := [index for index, whole in enumerate(wholes) if whole._version != versions[index]]:
+    for shard, whole in zip(contents.shards, wholes, strict=True):
+        vars(shard).update(_programs_attributes(whole))
+    if changed := [at for at, whole in enumerate(wholes) if whole._version != versions[at] or ASSIGNED in vars(whole)]:
         keep_changes([contents.shards[index] for index in changed], [wholes[index] for index in changed])
+
+
+def _programs_attributes(parameter: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(parameter).items() if not name.startswith("_")}
 
 
 def _prepare(name: str, parameter: Tensor, exchange: Exchange) -> bool:

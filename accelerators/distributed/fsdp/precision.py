@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from accelerators._compat import fsdp as private
+from accelerators.distributed.fsdp.saved import SOURCE
+
+ASSIGNED = "_accelerators_assigned"
+"""The attribute that marks a gathered parameter whose `.data` has been replaced."""
 
 _NORMS = frozenset({"batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"})
 _CONVOLUTIONS = (f"conv{kind}{size}d" for kind in ("", "_transpose") for size in (1, 2, 3))
@@ -30,7 +34,11 @@ class Gathered(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self.detach().copy_(value.detach())
+        # As on a parameter, the old values stay with those who hold them. So autograd must save the new ones itself.
+        with private.plain_functions():
+            cast(Any, Tensor.data).__set__(self, value.detach().to(self.dtype))
+        vars(self).pop(SOURCE, None)
+        vars(self)[ASSIGNED] = True
 
 
 class Cast(Gathered):
@@ -77,7 +85,7 @@ def _is_float(value: object) -> bool:
 
 
 def _call_in(dtype: torch.dtype, func: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    def cast(value: Any) -> Any:
+    def convert(value: Any) -> Any:
         return value.to(dtype) if _is_float(value) else value
 
-    return func(*map(cast, args), **{key: cast(value) for key, value in kwargs.items()})
+    return func(*map(convert, args), **{key: convert(value) for key, value in kwargs.items()})

@@ -1,6 +1,6 @@
-"""Refusing an optimizer that holds the parameters which `shard` replaced, since it would train nothing.
+"""Refusing an optimizer, a loss or a freeze that uses the parameters which `shard` replaced, since it would do nothing.
 
-It is refused at its first use and not by `shard`, because a framework may point it at the new parameters in between.
+An optimizer is refused only at its first use, because a framework may point it at the new parameters before that.
 """
 
 from __future__ import annotations
@@ -19,8 +19,17 @@ _ATTRIBUTE = "_accelerators_replaced_as"
 def mark_replaced(parameters: Mapping[str, torch.nn.Parameter]) -> None:
     for name, parameter in parameters.items():
         if _ATTRIBUTE not in vars(parameter):
-            parameter.__class__ = _with_guarded_grad(parameter.__class__)
+            parameter.__class__ = _guarded(parameter.__class__)
+            if parameter.requires_grad:
+                parameter.register_hook(functools.partial(_refuse, name))
         setattr(parameter, _ATTRIBUTE, name)
+
+
+def _refuse(name: str, *_: object) -> None:
+    raise ArgumentError(
+        f"The program uses a reference to {name} from before shard(), which replaced that parameter, so this has no "
+        "effect on the model. Take the parameters from the model afterwards."
+    )
 
 
 def own_attributes(parameter: torch.nn.Parameter) -> dict[str, Any]:
@@ -29,7 +38,7 @@ def own_attributes(parameter: torch.nn.Parameter) -> dict[str, Any]:
 
 
 @functools.cache
-def _with_guarded_grad(kind: Any) -> Any:
+def _guarded(kind: Any) -> Any:
     """Every optimizer reads `.grad`, so a subclass that raises there needs no hook on the process's optimizers."""
 
     def grad(parameter: torch.Tensor) -> Any:
@@ -40,4 +49,11 @@ def _with_guarded_grad(kind: Any) -> Any:
             )
         return kind.grad.__get__(parameter)
 
-    return type(kind.__name__, (kind,), {"grad": property(grad, kind.grad.__set__)})
+    def freeze(parameter: torch.Tensor, requires_grad: bool = True) -> Any:
+        if name := vars(parameter).get(_ATTRIBUTE):
+            _refuse(name)
+        kind.requires_grad.__set__(parameter, requires_grad)
+        return parameter
+
+    members = {"grad": property(grad, kind.grad.__set__), "requires_grad": property(kind.requires_grad.__get__, freeze)}
+    return type(kind.__name__, (kind,), members | {"requires_grad_": freeze})

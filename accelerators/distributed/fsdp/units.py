@@ -62,6 +62,11 @@ def replace_tensors(module: nn.Module, replacements: Mapping[int, torch.Tensor])
         for name, tensor in (*each._parameters.items(), *each._buffers.items(), *aliases):
             if id(tensor) in replacements:
                 setattr(each, name, replacements[id(tensor)])
+        for name, held in list(vars(each).items()):
+            if type(held) in (list, tuple) and any(id(item) in replacements for item in held):
+                vars(each)[name] = type(held)(replacements.get(id(item), item) for item in held)
+            elif type(held) is dict:
+                held.update({key: replacements[id(item)] for key, item in held.items() if id(item) in replacements})
 
 
 def saved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
