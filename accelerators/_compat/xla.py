@@ -20,7 +20,7 @@ require(
         *(Private(f"torch:{name}") for name in ("Tensor._view_func_unsafe", "_C._current_graph_task_id")),
         Private("torch.nn:Module.to", uses=("_apply",)),
         Private("torch.utils._pytree:tree_flatten"),
-        Private("torch:ops.aten._copy_from_and_resize"),
+        *(Private(f"torch:ops.aten.{name}") for name in ("_copy_from_and_resize", "_pack_padded_sequence")),
     ],
 )
 require(
