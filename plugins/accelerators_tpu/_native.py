@@ -10,10 +10,10 @@ import importlib
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cache, cached_property, wraps
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from accelerators import ArgumentError, DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
+from accelerators import ArgumentError, DTypeError, DTypePolicy, Memory, Peer, Placement, PlacementError, Ranks
 from accelerators.plugin_utils import release, require_equal_groups, temporary_environ
 from accelerators.protocol import Counters
 from accelerators_tpu._device import POLICY, TPUDevice
@@ -100,6 +100,7 @@ class NativeTPU(TPUDevice):
             torch.zeros(1, device=placement.device).cpu()
         # torch.utils.checkpoint replays a device's generator only if its module has this, which torch.tpu lacks.
         _tpu()._initialized = True
+        _refuse_cdouble()
 
     def bind_thread(self, placement: Placement) -> None:
         import torch
@@ -194,6 +195,22 @@ class NativeTPU(TPUDevice):
         mask = env.get(self.visibility_variable, "")
         default = env.get("LOCAL_RANK", "0") if "WORLD_SIZE" in env else "0"
         return env.get("WORLD_SIZE", "1"), mask if mask.isdecimal() else default
+
+
+@cache
+def _refuse_cdouble() -> None:
+    """torch-tpu's own error names no remedy."""
+    import torch
+
+    stock: Any = torch.Tensor.cdouble
+
+    @wraps(stock)
+    def cdouble(tensor: torch.Tensor, **options: Any) -> Any:
+        if tensor.device.type == "tpu":
+            raise DTypeError("torch-tpu has no complex128. Use cfloat(), or run this part on the CPU.")
+        return stock(tensor, **options)
+
+    setattr(torch.Tensor, stock.__name__, cdouble)
 
 
 def _tpu() -> Any:

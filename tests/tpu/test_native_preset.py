@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from accelerators import DTypeError
 from support.ranks import on_ranks
 
 RANK = int(os.environ.get("RANK", 0))
@@ -90,6 +91,8 @@ def test_complex128_is_cast_because_the_device_refuses_it(device):
         wide.to("tpu")
     with pytest.warns(UserWarning, match="complex64"):
         assert device.to(wide).dtype == torch.complex64
+    with pytest.raises(DTypeError, match="Use cfloat"):
+        device.to(torch.ones(1)).cdouble()
 
 
 @as_ray_workers
