@@ -2,6 +2,7 @@
 
 from accelerators.upstream import Private, require
 
+_READING = "_check_tensor_need_materialization _get_graph_hash _get_xla_tensors_text _xla_get_cpu_tensors"
 _DISPATCHER = """
     _dispatch_has_kernel_for_dispatch_key _dispatch_keyset_full_after _dispatch_key_parse
     _dispatch_get_registrations_for_dispatch_key
@@ -21,6 +22,7 @@ require(
         Private("torch.nn:Module.to", uses=("_apply",)),
         Private("torch.utils._pytree:tree_flatten"),
         *(Private(f"torch:ops.aten.{name}") for name in ("_copy_from_and_resize", "_pack_padded_sequence")),
+        *(Private(f"torch:ops.aten.{name}") for name in ("_to_copy", "_to_cpu")),
     ],
 )
 require(
@@ -28,6 +30,7 @@ require(
     [
         Private("torch_xla:_XLAC._xla_runtime_is_initialized"),
         Private("torch_xla:_XLAC._xla_get_tensor_view_alias_id"),
+        *(Private(f"torch_xla:_XLAC.{name}") for name in _READING.split()),
         Private("torch_xla:_XLAC._replace_xla_tensor"),
         Private("torch_xla:_XLAC._get_xla_tensor_debug_info"),
         Private("torch_xla.distributed.xla_backend:ProcessGroupXla.allreduce", uses=("_mesh",)),

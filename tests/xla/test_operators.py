@@ -128,6 +128,17 @@ def test_a_model_runs_in_inference_mode(device):
 
 
 @on_xla
+@pytest.mark.parametrize("read", ["item", "tolist"])
+def test_reads_of_graphs_that_differ_only_in_their_wiring_give_their_own_values(device, read):
+    def shares(rows):
+        total = sum(row.square().sum() * (index + 2) for index, row in enumerate(rows))
+        return [getattr((row / total).sum(), read)() for row in rows]
+
+    rows = list(image().view(3, -1))
+    assert shares([device.to(row) for row in rows]) == pytest.approx(shares(rows), rel=1e-4)
+
+
+@on_xla
 def test_views_stay_views_across_marks(device):
     def run(x, mark):
         row, turned, (first, _), assigned = x[1], x.transpose(0, 1), x.unbind(), x[0, 0]

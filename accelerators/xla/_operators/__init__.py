@@ -16,7 +16,18 @@ from typing import Any
 import torch
 
 from accelerators.upstream import installed
-from accelerators.xla._operators import casts, copies, experts, generic, integers, layers, reductions, sorting, views
+from accelerators.xla._operators import (
+    casts,
+    copies,
+    experts,
+    generic,
+    integers,
+    layers,
+    reads,
+    reductions,
+    sorting,
+    views,
+)
 from accelerators.xla._settings import functionalizes
 
 Kernel = Callable[..., Any]
@@ -30,6 +41,7 @@ KERNELS: dict[str, Kernel] = {
     "view_as_real": lambda stock, values: torch.view_as_real_copy(values),
     "diagonal diagonal_copy": views.diagonal,
     # Wrong values.
+    "_to_cpu": reads.to_cpu,
     "expand": views.expand,
     "as_strided_ resize_": views.reshape_in_place,
     "as_strided_": views.as_strided_in_place,
