@@ -94,14 +94,17 @@ def programs(draw, *, xla, cpu):
         # These would magnify bfloat16's rounding beyond any useful tolerance.
         lacking |= {*ELEMENTWISE[1:], *OTHER_OPTIMIZERS, "batch_norm", "layer_norm", "gradient_penalty"}
     parts = draw(st.lists(one_of(PARTS, without=lacking), min_size=1, max_size=3 if xla else 4))
+    width = draw(one_of([3] if xla else [3, 5] if wrapper == "shard_tensor" else [3, 1, 4, 5]))
     if "batch_norm" in parts:
         lacking.add("gradient_penalty")  # sync_batchnorm has no second derivative, like torch's.
+    if "weight_norm" in parts and width == 1:
+        lacking.add("Rprop")  # The direction's gradient is zero but for rounding, and Rprop follows its sign.
     afterwards = st.lists(one_of(AFTERWARDS), max_size=2, unique=True).map(tuple)
     step = st.builds(Step, one_of(PASSES, without=lacking), one_of(CLIPS), afterwards, one_of([False] * 9 + [True]))
     return Program(
         wrapper=wrapper,
         parts=tuple(parts),
-        width=draw(one_of([3] if xla else [3, 5] if wrapper == "shard_tensor" else [3, 1, 4, 5])),
+        width=width,
         frozen=tuple(draw(st.lists(st.integers(0, len(parts)), max_size=2, unique=True))),
         has_unused=wrapper != "data_parallel" and draw(st.booleans()),
         output=draw(one_of(OUTPUTS)),
