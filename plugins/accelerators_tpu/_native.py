@@ -202,7 +202,7 @@ def _refuse_cdouble() -> None:
     """torch-tpu's own error names no remedy."""
     import torch
 
-    stock: Any = torch.Tensor.cdouble
+    stock = torch.Tensor.cdouble  # type: ignore[attr-defined]
 
     @wraps(stock)
     def cdouble(tensor: torch.Tensor, **options: Any) -> Any:
