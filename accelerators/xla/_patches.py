@@ -88,7 +88,10 @@ def _copying_where_torch_does(stock: Any) -> Any:
         if type(self) is not Tensor or self.device.type != "xla" or (base := self._base) is None:
             return result
         outline = torch.empty(base.shape, dtype=base.dtype, device="meta")
-        strided = self._view_func_unsafe(outline)
+        try:
+            strided = self._view_func_unsafe(outline)
+        except RuntimeError:  # Its views include one that only a tensor without strides allows.
+            return result
         is_copy = strided.shape == self.shape and stock(strided, *args, **kwargs)._base is not outline
         return result.clone() if is_copy else result
 

@@ -65,6 +65,7 @@ CASES = {
     "swapped data": swapped_data,
     "contiguous is a copy": written_through(lambda x: x[:, :2].contiguous()),
     "contiguous is a view": written_through(lambda x: x[1].contiguous().flatten()),
+    "reshape twice": lambda x: torch.reshape(x.transpose(1, 2), (6, -1)).flatten(),
     "reshape is a copy": written_through(lambda x: x.transpose(1, 2).reshape(-1)),
     "expand is a view": written_through(lambda x: x.expand(1, *x.shape)),
     "in-place forms": lambda x: (x.sum().cumsum_(0), x.detach().abs().add(2).mvlgamma_(2).exp().polygamma_(1)),
