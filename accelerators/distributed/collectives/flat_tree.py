@@ -97,8 +97,9 @@ def flatten(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
 
 def unflatten(flat: torch.Tensor, like: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     if all(tensor.dim() == 0 for tensor in like.values()):
-        return dict(zip(like, flat.unbind(), strict=True))
-    parts = flat.split([tensor.numel() for tensor in like.values()])
-    views = {path: part.view(tensor.shape) for (path, tensor), part in zip(like.items(), parts, strict=True)}
-    # There a copy is free, whereas reading a view after the step would compile a graph.
+        views = dict(zip(like, flat.unbind(), strict=True))
+    else:
+        parts = flat.split([tensor.numel() for tensor in like.values()])
+        views = {path: part.view(tensor.shape) for (path, tensor), part in zip(like.items(), parts, strict=True)}
+    # On XLA a copy is free, whereas reading a view after the step would compile a graph.
     return {path: view.clone() for path, view in views.items()} if flat.device.type == "xla" else views
