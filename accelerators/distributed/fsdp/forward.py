@@ -191,10 +191,9 @@ def _covering(modules: list[nn.Module]) -> Iterator[None]:
 @contextmanager
 def _showing(contents: _Contents, call: Call, wholes: Sequence[Tensor], *, mixed: bool) -> Iterator[None]:
     """Put the gathered parameters in the place of the shards."""
-    for sharding, whole in zip(call.shardings, wholes, strict=True):
+    for shard, sharding, whole in zip(contents.shards, call.shardings, wholes, strict=True):
         if type(whole) is Tensor:
             whole.__class__ = Cast if sharding.dtype or mixed else Gathered
-    for shard, whole in zip(contents.shards, wholes, strict=True):
         vars(whole).update(_programs_attributes(shard))
     whole_of = {id(shard): whole for shard, whole in zip(contents.shards, wholes, strict=True)}
     versions = [whole._version for whole in wholes]
