@@ -539,8 +539,8 @@ def test_a_hook_from_before_shard_is_removed_by_its_handle_or_refused_if_it_hold
     with pytest.raises(ArgumentError, match=r"holds the parameter head\.weight"):
         device.shard(net)
     handle.remove()
-    handle = weight.register_hook(torch.zeros_like)
-    model = device.shard(net)
+    handle = weight.register_hook(lambda gradient: gradient * assigned_later)
+    model, assigned_later = device.shard(net), 0
     one_loss(model, TOKENS[0])
     assert net.head.weight.grad.norm() == 0
     handle.remove()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -68,5 +69,7 @@ def _bound_values(hook: Any) -> Iterator[object]:
     if isinstance(hook, functools.partial):
         yield from (*hook.args, *hook.keywords.values())
     elif inspect.isfunction(hook):
-        variables = inspect.getclosurevars(hook)
-        yield from (*variables.nonlocals.values(), *variables.globals.values(), *(hook.__defaults__ or ()))
+        yield from (*map(hook.__globals__.get, hook.__code__.co_names), *(hook.__defaults__ or ()))
+        for cell in hook.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                yield cell.cell_contents
