@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import accelerators._compat.data  # noqa: F401
+from accelerators._runtime.gradients import note_equal
 from accelerators.distributed.layout.dtensors import is_dtensor
 from accelerators.errors import ArgumentError
 from accelerators.protocol import Group
@@ -128,6 +129,7 @@ class Gradients:
                 grads.append(leaf.grad)
         for grad, mean in zip(grads, self._group.all_reduce(grads, "mean"), strict=True):
             grad.copy_(mean)
+        note_equal(bare)
 
     @torch.no_grad()
     def finish(self) -> None:

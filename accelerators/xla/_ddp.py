@@ -133,12 +133,13 @@ class _GraphAveraging(Averaging):
     def copy_from_first_rank(self, tensors: Sequence[torch.Tensor]) -> None:
         _copy_from_first_rank(tensors, self._group)
 
-    def begin_backward(self, averages: bool, through_wrapper: bool) -> None:
+    def begin_backward(self, averages: bool, through_wrapper: bool) -> bool:
         self._must_reach_all = through_wrapper and not self.may_be_partial()
         if not through_wrapper:
             self.forward_passes = 0
+        return False
 
-    def end_backward(self) -> bool:
+    def end_backward(self, was_whole: bool) -> bool:
         self.adopt_new_parameters()
         named, size = self.state.parameters, self._group.world_size
         used = {name: each for name, each in named.items() if id(each) in self.local and each.grad is not None}

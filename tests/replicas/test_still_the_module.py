@@ -1,5 +1,6 @@
 """Ordinary habits beside `data_parallel`'s plain loop. The reference is one CPU process on the whole batch."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -176,6 +177,29 @@ def test_a_step_refuses_gradients_that_nobody_averaged_unless_they_are_equal(dev
         step(batch * group.rank)
     assert model.module.body.weight.tolist() == before
     assert step(batch) != before
+
+
+@on_ranks("cpu")
+@pytest.mark.parametrize("averaged_before", [False, True])
+def test_a_step_refuses_what_a_failed_backward_pass_has_left(device, group, averaged_before):
+    model, batch = device.data_parallel(Net()), torch.ones(3) * group.rank
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    sum(model(batch)).backward()
+    device.step(optimizer, zero_grad=True)
+    if averaged_before:
+        sum(model(batch)).backward()
+    failing = model.module.body.weight.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sum(model(batch)).backward()
+    failing.remove()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(CollectiveError):
+        device.step(optimizer)
+    assert_close(model.state_dict(), before)
+
+    model.zero_grad()
+    model.module.encode(batch).sum().backward()
+    assert_close(*group.all_gather_object(model.module.body.weight.grad))
 
 
 @everywhere
@@ -384,3 +408,38 @@ def test_an_average_that_is_kept_through_data_survives_the_marks(device, group):
         device.step(optimizer, zero_grad=True)
         average.data.add_(model.module.bias.data, alpha=1 / 3)
     assert average.item() == pytest.approx(start - 2, abs=1e-5)
+
+
+@on_ranks("cpu", full=("gaudi3-eager", "trn1-xla"))
+@pytest.mark.parametrize("begins", ["to get a gradient", "to train", "in a new group", "after no_sync"])
+def test_a_shared_parameter_outside_the_model_is_refused_at_a_later_step_too(device, group, begins):
+    model, scale = device.data_parallel(device.to(nn.Linear(3, 1))), nn.Parameter(device.to(torch.ones(1)))
+    optimizer = torch.optim.SGD([*model.parameters(), *([] if begins == "in a new group" else [scale])], lr=0.1)
+    batch = device.to(torch.full((3,), group.rank + 2.0))
+    scale.requires_grad_(begins != "to train")
+    with model.no_sync() if begins == "after no_sync" else contextlib.nullcontext():
+        (model(batch * 0) + scale * 0).sum().backward()
+        optimizer.step()
+    optimizer.zero_grad()
+
+    scale.requires_grad_().grad = None
+    if begins == "in a new group":
+        optimizer.add_param_group({"params": [scale]})
+    (model(batch) * scale).sum().backward()
+    with pytest.raises(CollectiveError, match=r"shape \[1\] outside the wrapped model"):
+        optimizer.step()
+    assert scale.item() == 1
+
+    scale.grad = group.all_reduce(scale.grad, "mean")
+    optimizer.step()
+    assert len(set(group.all_gather_object(scale.item()))) == 1
+    assert scale.item() != 1
+
+
+@on_ranks("cpu")
+def test_a_step_inside_the_backward_pass_is_refused_by_name(device, group):
+    model = device.data_parallel(nn.Linear(3, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    model.module.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with pytest.raises(CollectiveError, match="steps inside the backward pass"):
+        model(torch.ones(3) * group.rank).sum().backward()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 
 from accelerators._ops.wrappers import unwrap
-from accelerators._runtime.gradients import note_used
+from accelerators._runtime.gradients import note_each_step
 from accelerators._storage.steps.keys import RESERVED, KeyPath, dotted
 from accelerators.distributed.layout.pieces import is_dense, local_part
 from accelerators.errors import ArgumentError
@@ -20,8 +19,6 @@ from accelerators.protocol import Loader
 
 ParameterNames = dict[int, list[tuple[str, str]]]
 """For each of an optimizer's parameters, by `id`: its names in the optimizer's state and in the checkpoint."""
-
-_watched: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 def is_stateful(value: Any) -> bool:
@@ -100,10 +97,7 @@ class Entries:
     def watch_steps(self) -> None:
         """From now on, a gradient that one of the optimizers has used is known as such, and is not saved."""
         for entry in self.optimizers:
-            # A wrapper that skips Optimizer.__init__, as Accelerate's does, takes no hooks. Its gradients are saved.
-            if entry.value not in _watched and "param_groups" in vars(entry.value):
-                _watched.add(entry.value)
-                entry.value.register_step_post_hook(note_used)
+            note_each_step(entry.value)
 
     @functools.cached_property
     def parameters(self) -> dict[str, torch.Tensor]:

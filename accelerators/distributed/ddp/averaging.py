@@ -11,15 +11,14 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 from torch.nn import Parameter
 
 from accelerators._compat.ddp import queue_callback, will_run
-from accelerators._runtime.gradients import not_vouched_for, note_equal
+from accelerators._runtime.gradients import not_vouched_for, note_equal, note_local
 from accelerators._runtime.state import current_device
 from accelerators.distributed.ddp.replicas import (
     ReplicaError,
@@ -49,8 +48,10 @@ class Averaging(Copies, ABC):
         self.local: set[int] = set()
         """The parameters whose gradients this rank has added to since the last averaging."""
         self._latest: tuple[list[weakref.ref[Tensor]], bool] | None = None
-        self.running: Callable[[], object] = lambda: None
-        """Gives the callback that will end the running backward pass. Autograd drops it if the pass raises."""
+        self.running: weakref.ref[Callable[[], None]] | None = None
+        """The callback that will end the running backward pass. Autograd drops it if the pass raises."""
+        self.is_whole = False
+        """Whether DDP's reducer will average every gradient of that pass, so that none needs tracking."""
         self._buffers_before: list[tuple[int, int]] = []
         self._buffers_differ = False
         self._watch(self.state.parameters.values())
@@ -69,11 +70,11 @@ class Averaging(Copies, ABC):
     def copy_from_first_rank(self, tensors: Sequence[Tensor]) -> None: ...
 
     @abstractmethod
-    def begin_backward(self, averages: bool, through_wrapper: bool) -> None:
-        """Called in a backward pass, before DDP's reducer sees a gradient."""
+    def begin_backward(self, averages: bool, through_wrapper: bool) -> bool:
+        """Called in a backward pass, before DDP's reducer sees a gradient. Returns `is_whole`."""
 
     @abstractmethod
-    def end_backward(self) -> bool:
+    def end_backward(self, was_whole: bool) -> bool:
         """Average the gradients, or return False to wait for another backward pass."""
 
     def torch_sends_buffers(self) -> bool:
@@ -85,7 +86,7 @@ class Averaging(Copies, ABC):
     def before_forward(self) -> None:
         if self._buffers_differ and not self.module.training:
             self._send_buffers()
-        if self.sends_buffers and any(self.state.buffer_dicts):
+        if self._has_buffers():
             self._buffers_before = self.state.buffer_versions()
 
     def after_forward(self, wrapper: Any, output: Any) -> bool:
@@ -100,7 +101,7 @@ class Averaging(Copies, ABC):
         outputs, averages = differentiable_outputs(output), wrapper.require_backward_grad_sync
         hook = functools.partial(self._reach_output, wrapper, averages)  # The graph keeps the wrapper alive.
         for tensor in outputs:
-            cast(Node, tensor.grad_fn).register_prehook(hook)
+            tensor.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
         self._latest = list(map(weakref.ref, outputs)), averages
         if averages:
             self.forward_passes += 1
@@ -134,7 +135,7 @@ class Averaging(Copies, ABC):
     def _reach_output(self, wrapper: Any, averages: bool, gradients: object) -> None:
         if torch.autograd._is_checkpoint_valid():  # Not in autograd.grad(), which leaves the parameters alone.
             self.unreached_outputs -= averages
-            if self.running() is None:
+            if self.running is None:
                 self._begin(averages or self.forward_passes > 0, through_wrapper=True)
 
     def begin_at_parameter(self) -> None:
@@ -146,16 +147,25 @@ class Averaging(Copies, ABC):
 
     def _begin(self, averages: bool, *, through_wrapper: bool) -> None:
         def end() -> None:
-            self.running = lambda: None
-            if averages and self.end_backward():
+            was_whole, self.is_whole, self.running = self.is_whole, False, None
+            if averages and self.end_backward(was_whole):
                 self.start_over()
                 self.averagings += 1
                 self._send_buffers()
 
-        self.running = weakref.ref(end)
-        # Queued twice, to come after the callback with which DDP's reducer finishes.
-        queue_callback(lambda: queue_callback(end))
-        self.begin_backward(averages, through_wrapper)
+        self.is_whole = self.begin_backward(averages, through_wrapper)
+        self.running = weakref.ref(end, self._note_failure)
+        if self.is_whole and not self._has_buffers():
+            queue_callback(end)  # It only takes notes, and does so while the all-reduce runs.
+        else:
+            queue_callback(lambda: queue_callback(end))  # After the callback with which DDP's reducer finishes.
+
+    def _note_failure(self, _: object) -> None:
+        for parameter in self.state.parameters.values() if self.is_whole else ():
+            if parameter.grad is not None:
+                self.local.add(id(parameter))
+                note_local(parameter.grad)
+        self.is_whole, self.running = False, None
 
     def start_over(self) -> None:
         self.forward_passes = self.unreached_outputs = 0
@@ -189,10 +199,12 @@ class Averaging(Copies, ABC):
         self.local.clear()
         note_equal(parameters)
 
+    def _has_buffers(self) -> bool:
+        return self.sends_buffers and any(self.state.buffer_dicts)
+
     def _send_buffers(self) -> None:
         self._buffers_differ = False
-        has_some = self.sends_buffers and any(self.state.buffer_dicts)
-        if has_some and (buffers := self.state.buffers()) and not self.torch_sends_buffers():
+        if self._has_buffers() and (buffers := self.state.buffers()) and not self.torch_sends_buffers():
             self.copy_from_first_rank(buffers)
 
     # What `Copies` promises.
@@ -247,13 +259,15 @@ class Averaging(Copies, ABC):
 
 
 def _note_gradient(owner: weakref.ref[Averaging], parameter: Tensor) -> None:
-    if (averaging := owner()) is None or not parameter.requires_grad:
+    if (averaging := owner()) is None or averaging.is_whole or not parameter.requires_grad:
         return
     averaging.local.add(id(parameter))
-    if (gradient := parameter.grad) is not None and gradient.is_sparse:
-        # Its values may be a tensor that the backward pass still uses, and DDP's reducer divides them in place.
-        parameter.grad = gradient.clone()
-    if averaging.running() is None:
+    if (gradient := parameter.grad) is not None:
+        note_local(gradient)
+        if gradient.is_sparse:
+            # Its values may be a tensor that the backward pass still uses, and DDP's reducer divides them in place.
+            parameter.grad = gradient.clone()
+    if averaging.running is None:
         averaging.begin_at_parameter()
 
 

@@ -26,7 +26,7 @@ from accelerators.distributed.layout.copies import ranks_of
 _Key = tuple[int, torch.dtype, torch.device, tuple[int, ...]]
 
 _PLACEHOLDER = "_accelerators_placeholder"
-_facts = operator.attrgetter("_cdata", "requires_grad", "dtype", "device")
+_trains = operator.attrgetter("requires_grad")
 
 
 def _key(parameter: Parameter) -> _Key:
@@ -67,9 +67,8 @@ class ReducerAveraging(Averaging):
             if self.forward_passes or self._reducing:
                 self._require_finished()
             self._by_hand = False
-            added = self.adopt_new_parameters()
-            # A frozen parameter is dropped only once a backward pass starts, since it may be thawed again until then.
-            if added or not (self._is_unchanged() or self._trainable().keys() <= self._reduced.keys()):
+            # Any other change waits for the backward pass: a frozen parameter may be thawed again until then.
+            if self.adopt_new_parameters() or any(map(_trains, self._frozen)):
                 self._follow_parameters()
         super().before_forward()
 
@@ -78,7 +77,7 @@ class ReducerAveraging(Averaging):
             return False
         shows_tensors = super().after_forward(wrapper, output)
         is_hidden = not shows_tensors and self.forward_passes and torch.is_grad_enabled()
-        if is_hidden and (self._parameters_changed() or self._lost_its_hooks()):
+        if is_hidden and self._parameters_changed():
             self._follow_parameters()
         return shows_tensors
 
@@ -86,17 +85,19 @@ class ReducerAveraging(Averaging):
         if self.is_driven:
             super()._watch(parameters)
 
-    def begin_backward(self, averages: bool, through_wrapper: bool) -> None:
+    def begin_backward(self, averages: bool, through_wrapper: bool) -> bool:
         ddp = self.wrapper
         if self._reducing and through_wrapper:
-            return
-        if not (averages and through_wrapper) or self._by_hand or (self.may_be_partial() and self._is_partial()):
+            return False
+        may_reduce = averages and through_wrapper and not self._by_hand
+        is_whole = may_reduce and self._fits_the_reducer()
+        if not (is_whole or (may_reduce and not self._is_partial())):
             if self.forward_passes or self._reducing:
                 ddp.reducer._reset_state()  # It would take the first gradient for the start of a whole pass.
             self.forward_passes, self._reducing, self._by_hand = 0, False, self._by_hand or averages
-            return
+            return False
         self._reducing = True
-        if changed := self._parameters_changed() or (not all(map(will_run, self._nodes)) and self._lost_its_hooks()):
+        if changed := not is_whole and self._parameters_changed():
             self._follow_parameters()
             ddp.reducer.prepare_for_forward()
         # The reducer has looked for unused parameters only behind the last forward pass's outputs.
@@ -106,14 +107,15 @@ class ReducerAveraging(Averaging):
         if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
             ddp._static_graph_delay_allreduce_enqueued = True
             queue_callback(ddp.reducer._delay_all_reduce)
+        return is_whole
 
-    def end_backward(self) -> bool:
+    def end_backward(self, was_whole: bool) -> bool:
         if self._by_hand:
             self.adopt_new_parameters()
             self.average_local()
             return True
         # DDP lets another backward pass, from an output that this one did not reach, bring the missing gradients.
-        if not self._require_finished(may_go_on=self.unreached_outputs > 0):
+        if not (was_whole or self._require_finished(may_go_on=self.unreached_outputs > 0)):
             return False
         self._reducing = False
         self.note_averaged(self._reduced.values())
@@ -125,6 +127,11 @@ class ReducerAveraging(Averaging):
         return super().average_local()
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._reducing and self.running is not None:
+            raise ReplicaError(
+                "An optimizer steps inside the backward pass, but the gradients are averaged only at its end. "
+                "Step after backward() has returned."
+            )
         if self._reducing:
             self._require_finished()
         if self.is_driven:
@@ -147,10 +154,22 @@ class ReducerAveraging(Averaging):
     def _finds_unused(self) -> bool:
         return bool(self.wrapper.find_unused_parameters and not self.wrapper.static_graph)
 
+    def _fits_the_reducer(self) -> bool:
+        """Whether the running pass reaches all that trains, as the reducer was built for it. Then it will finish."""
+        reduced = self._nodes.values()
+        return (
+            all(map(will_run, self._nodes))  # A cast or a move gives a parameter another node.
+            and all(map(_trains, reduced))
+            and not any(map(_trains, self._frozen))
+            and list(map(Tensor.stride, reduced)) == self._strides
+            and not self.wrapper.static_graph  # Its reducer waits for as many calls as the first pass made.
+            and not self._has_sparse  # The hook on each parameter must copy a sparse gradient.
+        )
+
     def _is_partial(self) -> bool:
         """Whether the running pass reaches only some parameters, and the reducer cannot take that."""
         ddp = self.wrapper
-        if ddp.find_unused_parameters or ddp.static_graph or ddp._join_config.enable:
+        if ddp.find_unused_parameters or ddp.static_graph or ddp._join_config.enable or not self.may_be_partial():
             return False
         return len(self._views_of_used_parameters()) < len(self._trainable())
 
@@ -163,14 +182,6 @@ class ReducerAveraging(Averaging):
     def _trainable(self) -> dict[_Key, Parameter]:
         return {_key(each): each for each in self.state.parameters.values() if each.requires_grad}
 
-    def _is_unchanged(self) -> bool:
-        """Whether the parameters are as they were when the reducer was built. This runs twice in every step."""
-        return self._facts() == self._reduced_facts
-
-    def _facts(self) -> list[object]:
-        parameters = self.state.parameters.values()
-        return [*map(_facts, parameters), *map(Tensor.stride, parameters)]
-
     def _lost_its_hooks(self) -> bool:
         """A cast and a cast back leave a parameter as it was, but for the node on which the reducer has its hook."""
         with torch.enable_grad():
@@ -180,18 +191,17 @@ class ReducerAveraging(Averaging):
 
     def _note_reduced(self) -> None:
         self._reduced = self._trainable()
-        self._reduced_facts = self._facts()
+        self._frozen = [each for each in self.state.parameters.values() if not each.requires_grad]
+        self._has_sparse = any(getattr(each, "sparse", False) is True for each in self.module.modules())
+        self._strides = [each.stride() for each in self._reduced.values()]
         with torch.enable_grad():
             self._nodes = {get_gradient_edge(each).node: each for each in self._reduced.values()}
 
     def _parameters_changed(self) -> bool:
-        if self._is_unchanged():
-            return False
         trainable, reduced = self._trainable().keys(), self._reduced.keys()
-        if trainable == reduced:
-            return False
         # Frozen parameters can stay where the reducer copes with unused ones, or gets no gradient at all.
-        return not (trainable <= reduced and (self._finds_unused() or not trainable))
+        fit = trainable == reduced or (trainable <= reduced and (self._finds_unused() or not trainable))
+        return not fit or self._lost_its_hooks()
 
     def _follow_parameters(self) -> None:
         parameters = self.state.parameters
@@ -203,6 +213,7 @@ class ReducerAveraging(Averaging):
                     "mixed_precision, a delayed all-reduce, its Python reducer or an optimizer in the backward pass. "
                     "Call data_parallel() again."
                 )
+            self._frozen = [each for each in parameters.values() if id(each) not in known]
             return
         self.require_same_layout(parameters.values())
         self.average_local()  # The new reducer does not know what was accumulated under no_sync().

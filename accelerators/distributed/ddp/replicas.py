@@ -127,8 +127,9 @@ def unused_parameters_error(names: Sequence[str], rank: int) -> ReplicaError:
 
 def differentiable_outputs(output: Any) -> list[torch.Tensor]:
     """The tensors through which a backward pass enters a forward pass with this result."""
-    tensors = [output] if isinstance(output, torch.Tensor) else _find_tensors(pytree.tree_leaves(output))
-    return [tensor for tensor in tensors if not tensor.is_leaf]
+    if isinstance(output, torch.Tensor):
+        return [output] if output.grad_fn else []
+    return [tensor for tensor in _find_tensors(pytree.tree_leaves(output)) if tensor.grad_fn]
 
 
 def add_up_on_hosts(group: Group, numbers: torch.Tensor) -> list[Any]:

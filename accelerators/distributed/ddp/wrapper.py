@@ -87,9 +87,10 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
         self._averaging.after_forward(self, output)
         return super()._post_forward(output)
 
-    def will_sync_module_buffers(self) -> bool:
+    def _sync_buffers(self) -> None:
         """We send them after the backward pass instead, so that they are equal when something reads them."""
-        return bool(super().will_sync_module_buffers() and self._averaging.torch_sends_buffers())
+        if self._averaging.torch_sends_buffers():
+            super()._sync_buffers()
 
     def _build_params_for_reducer(self) -> Any:
         self.parameters_to_ignore |= ReplicatedState(self.module).ignored_names()
