@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
@@ -17,6 +18,8 @@ require(
         Private("torch:Tensor._base"),
         Private("torch:Tensor._version"),
         Private("torch._ops:OpOverloadPacket"),
+        Private("torch._guards:CompileContext.try_get"),
+        Private("torch._subclasses.fake_tensor:UnsupportedFakeTensorException"),
         Private("torch._ops:OpOverload.__init__", uses=("_schema",)),
         *(Private(f"torch:Tensor.{name}") for name in ("_backward_hooks", "_post_accumulate_grad_hooks")),
         Private("torch:Tensor._make_wrapper_subclass"),
@@ -59,6 +62,12 @@ def outside_transforms() -> AbstractContextManager[object]:
 
 def saving_is_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def stop_compiler(reason: str) -> None:
+    """If the caller is `torch.compile`, make it give up the tensor that it looks at, and run that code as it is."""
+    if torch._guards.CompileContext.try_get():  # On torch 2.9, `is_compiling()` is false here.
+        raise fake_tensor.UnsupportedFakeTensorException(reason)
 
 
 def allow_foreach(kind: Any) -> None:

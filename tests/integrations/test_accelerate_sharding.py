@@ -277,8 +277,9 @@ def test_what_cannot_work_with_sharding_is_refused(group):
         fresh_accelerator(shard={"weights": "unread"}).prepare_model(Bigram(), evaluation_mode=True)
     accelerator = fresh_accelerator(shard=True)
     own_kernels, model = type("FusedAdam", (torch.optim.Adam,), {"__module__": "apex.optimizers"}), Bigram()
+    model, optimizer = accelerator.prepare(model, own_kernels(model.parameters()))
     with pytest.raises(ArgumentError, match="apex's FusedAdam has kernels of its own"):
-        accelerator.prepare(model, own_kernels(model.parameters()))
+        optimizer.step()
     accelerator = fresh_accelerator(shard=True)
     with pytest.raises(ArgumentError, match="Drop LocalSGD"):
         LocalSGD(accelerator, accelerator.prepare(Bigram()), local_sgd_steps=2)

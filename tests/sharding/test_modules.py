@@ -2,12 +2,13 @@
 
 import copy
 import gc
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 
-from accelerators import CollectiveError
+from accelerators import ArgumentError, CollectiveError
 from accelerators.distributed.fsdp.units import find_blocks, make_units
 from support import sharding
 from support.processes import REPOSITORY
@@ -148,6 +149,46 @@ def test_compiling_after_sharding(device, group):
         each(rows_of(0)).sum().backward()
     torch.testing.assert_close(device.clip_grad_norm(model, 1), nn.utils.clip_grad_norm_(reference.parameters(), 1))
     sharding.assert_same_state(sharding.whole_state(device, group, model), reference)
+
+
+@on_ranks("cpu")
+@pytest.mark.parametrize("wrap", ["shard", "data_parallel"])
+@pytest.mark.parametrize("compiled", ["update", "step"])
+def test_an_optimizer_or_a_whole_step_may_be_compiled(device, group, compiled, wrap):
+    def train(model, batch):
+        def compiling(name, function):
+            is_compiled = name == compiled and model is not reference
+            return torch.compile(function, backend="aot_eager") if is_compiled else function
+
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        update = compiling("update", optimizer.step)
+
+        def step():
+            (model(batch).square().mean() + sum(each.square().sum() for each in model.parameters())).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            update()
+            optimizer.zero_grad()
+
+        for _ in range(2):
+            compiling("step", step)()
+
+    torch.compiler.reset()
+    reference = seeded(layers)
+    model = getattr(device, wrap)(copy.deepcopy(reference))
+    train(reference, torch.cat([rows_of(rank) for rank in range(group.world_size)]))
+    train(model, rows_of(group.rank))
+    sharding.assert_same_state(sharding.whole_state(device, group, model), reference, 1e-6)
+
+
+@on_ranks("cpu")
+@pytest.mark.parametrize(("package", "is_refused"), [("apex.optimizers", True), ("optimi.adam", False)])
+def test_an_optimizer_with_kernels_of_its_own_is_refused_before_it_steps(device, group, package, is_refused):
+    model = device.shard(seeded(layers))
+    optimizer = type("FusedAdam", (torch.optim.Adam,), {"__module__": package})(model.parameters())
+    model(rows_of(0)).sum().backward()
+    with pytest.raises(ArgumentError, match="apex's FusedAdam has kernels") if is_refused else nullcontext():
+        device.step(optimizer)
+    assert bool(optimizer.state) != is_refused
 
 
 @on_ranks("gaudi3-eager", full=("trn2-native", "tpu-v6e-native"))

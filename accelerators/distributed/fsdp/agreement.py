@@ -74,10 +74,12 @@ class Agreement:
             self._queued, self._reduced, self._used_whole = weakref.ref(callback), [], set()
             private.call_after_backward(callback)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _use(self, index: int, _: Tensor) -> None:
         self.enter_backward()
         self._used_whole.add(index)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     @torch.no_grad()
     def _finish(self) -> None:
         reduced, order = self._reduced, self._order

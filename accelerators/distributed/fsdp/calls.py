@@ -124,6 +124,7 @@ class Call:
                 self._wholes, self._gathering = self._gathering(), None
         return cast("list[Tensor]", self._wholes)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter_backward(self, gradient: Tensor | None) -> None:
         if self._backward_id == private.backward_id():
             return
@@ -178,6 +179,7 @@ class _Start(torch.autograd.Function):
         return torch.empty(0, device=call.exchange.device.torch_device)
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         call = ctx.call
         (waiting, used), call._reducing = call._reducing, None
@@ -204,6 +206,7 @@ class _Gather(torch.autograd.Function):
         return wholes
 
     @staticmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, Tensor]:
         call, trainable = ctx.call, [index for index, each in enumerate(ctx.trainable) if each]
         if torch.is_grad_enabled():

@@ -69,6 +69,7 @@ class Shard(Tensor):
                 return first.with_local(torch.empty_like(first._local_tensor, dtype=(kwargs or {}).get("dtype")))
             return _operate(func, name, args, kwargs or {})
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def with_local(self, local: Tensor) -> Tensor:
         """A shard that is spread as this one is, and whose part on this rank is `local`."""
         return self._sharding.wrap(local)
@@ -113,8 +114,8 @@ class Shard(Tensor):
         return cast(RemovableHandle, super().register_hook(giving_a_shard))  # type: ignore[no-untyped-call]
 
     def data_ptr(self) -> int:
-        """Libraries compare these to find tied weights."""
-        return self._local_tensor.data_ptr() or id(self._local_tensor)
+        """Libraries compare these to find tied weights. It is no valid address, or a kernel would overrun the part."""
+        return (self._local_tensor.data_ptr() or id(self._local_tensor)) | 1 << 62
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Shard(shape={list(self.shape)}, local={self._local_tensor!r})"
@@ -135,7 +136,11 @@ class Shard(Tensor):
         cast(Any, self._sharding.exchange.group).note_refusal("pickle", message)
         raise UnsupportedError(message)
 
-    __reduce_ex__ = storage = untyped_storage = _refuse_to_store
+    __reduce_ex__ = storage = _refuse_to_store
+
+    def untyped_storage(self) -> NoReturn:
+        private.stop_compiler("Code that uses a sharded parameter outside its module's call cannot be compiled.")
+        self._refuse_to_store()
 
 
 class _Copy:
@@ -180,6 +185,7 @@ def _as_view(tensor: Tensor, of: _Copy) -> Tensor:
     return tensor
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _operate(func: Any, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     if args and isinstance(args[0], Shard) and (name in _FACTORIES or (name == "type" and not args[1:])):
         return func(args[0]._local_tensor, *args[1:], **kwargs)

@@ -15,6 +15,7 @@ from accelerators._ops.step import scaled_step
 from accelerators._runtime.gradients import all_equal, note_each_step, note_used
 from accelerators.distributed.layout.beside import check_parameters_beside_a_model
 from accelerators.distributed.layout.copies import live_copies
+from accelerators.distributed.layout.kernels import check_kernels
 
 T = TypeVar("T")
 _HAS_STEPPED = "_accelerators_has_stepped"
@@ -74,6 +75,7 @@ def _check(optimizer: Optimizer, closure: Callable[[], T] | None, *, direct: boo
         return functools.partial(_check_after, closure, optimizer, direct)
     # Every rank takes part at the first step, even one that has no gradient to doubt.
     if _HAS_STEPPED not in vars(optimizer) or not all_equal(optimizer):
+        check_kernels(optimizer)
         vars(optimizer)[_HAS_STEPPED] = True
         for copies in live_copies():
             if not (direct and copies.keeps_gradients_local()):  # That is how local SGD steps.

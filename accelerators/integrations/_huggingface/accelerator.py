@@ -28,6 +28,7 @@ from accelerators.integrations._huggingface.checkpoints import PortableState
 from accelerators.integrations._huggingface.optimizer import DeviceOptimizer
 from accelerators.integrations._replicas import is_replica
 from accelerators.integrations._sharding.clipping import clip_norm
+from accelerators.integrations._sharding.optimizers import follow_shards
 from accelerators.integrations._sharding.options import Shard, ranks_per_batch
 
 _SHARDING = ("deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
@@ -109,7 +110,7 @@ class DeviceAccelerator(PortableState):
             # Pass a compiled model on as it is, so that `shard` refuses it and names the remedy.
             model = sharding.shard(model, self._device, self._options_for(bare, evaluation_mode))
             for optimizer in self._optimizers:
-                sharding.adopt(optimizer.optimizer)
+                follow_shards(optimizer.optimizer)
             models.choose_kernels(bare, self._device)
         elif not isinstance(model, ShardedModule):
             model = ShardedModule(model)
@@ -165,7 +166,7 @@ class DeviceAccelerator(PortableState):
             models.add_autocast(bare, self.autocast)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
-        sharding.adopt(optimizer)
+        follow_shards(optimizer)
         if not isinstance(optimizer, DeviceOptimizer):
             models.place_state(optimizer)
             optimizer = DeviceOptimizer(optimizer, self.scaler)

@@ -8,11 +8,8 @@ from typing import Any, cast
 import torch
 
 from accelerators import ArgumentError, Device, Group, ParallelModule, is_sharded
-from accelerators.integrations._sharding.optimizers import follow_shards, recording_shards
+from accelerators.integrations._sharding.optimizers import recording_shards
 from accelerators.integrations._sharding.options import Shard, ranks_per_batch, require_sharding, shard_options
-
-# Their optimizers hand a parameter's memory to kernels of their own, past torch's operators.
-_KERNEL_PACKAGES = {"apex", "deepspeed", "optimi", "torchao"}
 
 
 def checked_options(group: Group, shard: Shard) -> dict[str, Any] | None:
@@ -35,17 +32,6 @@ def shard(module: torch.nn.Module, device: Device, options: Mapping[str, Any]) -
         if hasattr(type(module), "tie_weights") and all(each.is_meta for each in module.parameters()):
             cast(Any, module).tie_weights()  # init_empty_weights() and some releases of transformers leave them untied.
         return device.shard(module, **options)
-
-
-def adopt(optimizer: torch.optim.Optimizer) -> None:
-    """Point an optimizer at the shards that have replaced its parameters, and raise if it cannot update those."""
-    follow_shards(optimizer)
-    packages = {cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__} & _KERNEL_PACKAGES
-    if packages and any(is_sharded(each) for group in optimizer.param_groups for each in group["params"]):
-        raise ArgumentError(
-            f"{min(packages)}'s {type(optimizer).__name__} has kernels of its own, which may take this rank's part "
-            "of a sharded weight for the whole. Use one of torch.optim, whose state is sharded too, or drop shard."
-        )
 
 
 def refuse_local_sgd(
