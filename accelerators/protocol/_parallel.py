@@ -37,6 +37,17 @@ class ParallelModule(torch.nn.Module):
                 raise
         return getattr(self.module, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Assigning to such an attribute, as in `model.head = Linear(...)`, changes the module."""
+        if name not in vars(self) and self._is_the_modules(name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_the_modules(self, name: str) -> bool:
+        is_own = name == "module" or name.startswith("_") or hasattr(type(self), name)
+        return not is_own and hasattr(self, "module") and hasattr(self.module, name)
+
     @property
     def data_group(self) -> Any:
         """The `Group` of ranks with different batches: all, unless `shard` was given `tensor`, `context` or `mesh`."""

@@ -20,6 +20,7 @@ from torch.nn import Parameter
 from accelerators._compat.ddp import queue_callback, will_run
 from accelerators._runtime.gradients import not_vouched_for, note_equal, note_local
 from accelerators._runtime.state import current_device
+from accelerators._utils.parameters import thawed
 from accelerators.distributed.ddp.replicas import (
     ReplicaError,
     ReplicatedState,
@@ -29,6 +30,12 @@ from accelerators.distributed.ddp.replicas import (
 )
 from accelerators.distributed.layout.copies import Copies, JobRanks
 from accelerators.distributed.layout.steps import check_direct_steps
+
+_USUAL_REMEDY = (
+    "Run the last forward and backward pass of a step outside no_sync(), and average a gradient that you assign with "
+    "group.all_reduce(gradient, 'mean'). For local SGD, call optimizer.step() inside no_sync()."
+)
+_AFTER_ADDING = "They are new in the module. Call the wrapper in place of its module, or call data_parallel() again."
 
 
 class Averaging(Copies, ABC):
@@ -110,12 +117,15 @@ class Averaging(Copies, ABC):
 
     def adopt_new_parameters(self) -> list[Parameter]:
         if added := self.state.find_new_parameters():
-            self.require_same_layout(self.state.parameters.values())
-            if self.init_sync:
-                self.copy_from_first_rank(added)
-            self._watch(added)
-            self.local.update(id(each) for each in added if each.grad is not None)
+            self._take_in(added)
         return added
+
+    def _take_in(self, added: list[Parameter]) -> None:
+        self.require_same_layout(self.state.parameters.values())
+        if self.init_sync:
+            self.copy_from_first_rank(added)
+        self._watch(added)
+        self.local.update(id(each) for each in added if each.grad is not None)
 
     def require_same_layout(self, tensors: Iterable[Tensor]) -> None:
         require_same_layout(self._gather(layout_digest(tensors)))
@@ -126,10 +136,8 @@ class Averaging(Copies, ABC):
         hook = functools.partial(_note_gradient, weakref.ref(self))
         for parameter in parameters:
             if parameter.is_floating_point() or parameter.is_complex():
-                # torch takes a hook only from a parameter that trains, but keeps it while that is frozen.
-                trains = parameter.requires_grad
-                handle = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
-                parameter.requires_grad_(trains)
+                with thawed(parameter):
+                    handle = parameter.register_post_accumulate_grad_hook(hook)
                 weakref.finalize(self, handle.remove)
 
     def _reach_output(self, wrapper: Any, averages: bool, gradients: object) -> None:
@@ -153,10 +161,17 @@ class Averaging(Copies, ABC):
                 self.averagings += 1
                 self._send_buffers()
 
+        def end_early() -> None:
+            """Take our notes while the all-reduce runs, unless the reducer has yet to make one of the gradients."""
+            if any(each.grad is None and each.requires_grad for each in self.state.parameters.values()):
+                queue_callback(end)
+            else:
+                end()
+
         self.is_whole = self.begin_backward(averages, through_wrapper)
         self.running = weakref.ref(end, self._note_failure)
         if self.is_whole and not self._has_buffers():
-            queue_callback(end)  # It only takes notes, and does so while the all-reduce runs.
+            queue_callback(end_early)
         else:
             queue_callback(lambda: queue_callback(end))  # After the callback with which DDP's reducer finishes.
 
@@ -229,12 +244,14 @@ class Averaging(Copies, ABC):
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._latest = None
-        names = self.state.names
-        stepped = [each for group in optimizer.param_groups for each in group["params"] if id(each) in names]
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        # No hook has seen a backward pass that reached only new parameters, past the wrapper.
+        is_unseen = self.state.has_gained_any_of(parameters) and self.adopt_new_parameters()
+        stepped = [each for each in parameters if id(each) in self.state.names]
         if doubtful := not_vouched_for(stepped, self.local):
-            self._require_equal(stepped, doubtful)
+            self._require_equal(stepped, doubtful, _AFTER_ADDING if is_unseen else _USUAL_REMEDY)
 
-    def _require_equal(self, stepped: list[Tensor], doubtful: list[Tensor]) -> None:
+    def _require_equal(self, stepped: list[Tensor], doubtful: list[Tensor], remedy: str) -> None:
         from accelerators.distributed.layout.pieces import digest
 
         if device := current_device():
@@ -244,9 +261,7 @@ class Averaging(Copies, ABC):
             first = self.state.names[id(doubtful[0])]
             raise ReplicaError(
                 f"Nobody has averaged the gradients of {len(doubtful)} parameters, first {first!r}, "
-                "and they differ between the ranks, so this step would pull the ranks' weights apart. Run the last "
-                "forward and backward pass of a step outside no_sync(), and average a gradient that you assign with "
-                "group.all_reduce(gradient, 'mean'). For local SGD, call optimizer.step() inside no_sync()."
+                f"and they differ between the ranks, so this step would pull the ranks' weights apart. {remedy}"
             )
         # An optimizer inside this one, as in ZeroRedundancyOptimizer, may hold other parameters on each rank.
         self.local.difference_update(map(id, doubtful))

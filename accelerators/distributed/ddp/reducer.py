@@ -7,34 +7,30 @@ pass that it cannot take, such as one through a submodule only, is averaged at i
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 from torch.nn import Module, Parameter
 
-from accelerators._compat.ddp import queue_callback, steps_in_backward, will_run
+from accelerators._compat.ddp import queue_callback, steps_in_backward
 from accelerators.distributed.ddp.averaging import Averaging
+from accelerators.distributed.ddp.edits import require_same_edits
+from accelerators.distributed.ddp.reduced import Reduced, views_of_used
 from accelerators.distributed.ddp.replicas import ReplicaError, ReplicatedState, unused_parameters_error
 from accelerators.distributed.ddp.sync import ReplicaSync
 from accelerators.distributed.layout.copies import ranks_of
 
-_Key = tuple[int, torch.dtype, torch.device, tuple[int, ...]]
-
 _PLACEHOLDER = "_accelerators_placeholder"
-_trains = operator.attrgetter("requires_grad")
-
-
-def _key(parameter: Parameter) -> _Key:
-    """After a cast, a move or a change of memory format the reducer cannot serve it, so it counts as another one."""
-    return id(parameter), parameter.dtype, parameter.device, parameter.stride()
 
 
 class ReducerAveraging(Averaging):
+    _has_seen_a_pass: bool
+    _knows_the_graph: bool
+    """Whether the reducer has averaged a pass. With `static_graph`, it expects that graph from then on."""
+
     def __init__(self, wrapper: Any, sync: ReplicaSync) -> None:
         self.sync = sync
         # These modes of torch's drive the reducer themselves, and are left to do so.
@@ -46,7 +42,7 @@ class ReducerAveraging(Averaging):
         )
         ranks = ranks_of(sync.process_group)
         super().__init__(wrapper, ranks, sends_buffers=wrapper.broadcast_buffers, init_sync=wrapper._init_sync)
-        self._reducing = self._by_hand = False
+        self._reducing = self._by_hand = self._has_failed = self._has_stepped = False
         self._note_reduced()
 
     def add_up(self, small_numbers: list[Any]) -> list[Any]:
@@ -67,19 +63,26 @@ class ReducerAveraging(Averaging):
             if self.forward_passes or self._reducing:
                 self._require_finished()
             self._by_hand = False
+            self.adopt_new_parameters()
             # Any other change waits for the backward pass: a frozen parameter may be thawed again until then.
-            if self.adopt_new_parameters() or any(map(_trains, self._frozen)):
+            if self._reduced.lacks_one_that_trains():
                 self._follow_parameters()
         super().before_forward()
 
     def after_forward(self, wrapper: Any, output: Any) -> bool:
         if not self.is_driven:
             return False
+        if wrapper.static_graph:  # torch would take any pass through the outputs for the first, even autograd.grad().
+            wrapper._static_graph_delay_allreduce_enqueued = True
         shows_tensors = super().after_forward(wrapper, output)
         is_hidden = not shows_tensors and self.forward_passes and torch.is_grad_enabled()
         if is_hidden and self._parameters_changed():
             self._follow_parameters()
         return shows_tensors
+
+    def _take_in(self, added: list[Parameter]) -> None:
+        super()._take_in(added)
+        self._reduced.left_out += added
 
     def _watch(self, parameters: Iterable[Parameter]) -> None:
         if self.is_driven:
@@ -87,25 +90,34 @@ class ReducerAveraging(Averaging):
 
     def begin_backward(self, averages: bool, through_wrapper: bool) -> bool:
         ddp = self.wrapper
+        had_seen_a_pass = self._has_seen_a_pass
+        self._has_seen_a_pass = True
         if self._reducing and through_wrapper:
             return False
         may_reduce = averages and through_wrapper and not self._by_hand
-        is_whole = may_reduce and self._fits_the_reducer()
+        # With these options, the reducer decides for itself which gradients it waits for.
+        is_plain = not (ddp.static_graph or ddp.find_unused_parameters)
+        is_whole = may_reduce and is_plain and self._reduced.all_get_dense_gradients()
         if not (is_whole or (may_reduce and not self._is_partial())):
             if self.forward_passes or self._reducing:
                 ddp.reducer._reset_state()  # It would take the first gradient for the start of a whole pass.
             self.forward_passes, self._reducing, self._by_hand = 0, False, self._by_hand or averages
             return False
         self._reducing = True
+        if is_whole and self.forward_passes:
+            return True  # The forward pass has prepared the reducer.
         if changed := not is_whole and self._parameters_changed():
             self._follow_parameters()
+        elif changed := ddp.static_graph and had_seen_a_pass and not self._knows_the_graph:
+            self._build_reducer()  # It learns a static graph from the first pass that it sees, even under no_sync().
+        if changed:
+            self._has_seen_a_pass = True
             ddp.reducer.prepare_for_forward()
         # The reducer has looked for unused parameters only behind the last forward pass's outputs.
         if changed or self.forward_passes == 0 or self._finds_unused():
             ddp.reducer._rebuild_buckets()
-            ddp.reducer.prepare_for_backward(self._views_of_used_parameters() if self._finds_unused() else [])
-        if ddp.static_graph and not ddp._static_graph_delay_allreduce_enqueued:
-            ddp._static_graph_delay_allreduce_enqueued = True
+            ddp.reducer.prepare_for_backward(views_of_used(self._reduced.parameters) if self._finds_unused() else [])
+        if ddp.static_graph and not self._knows_the_graph:
             queue_callback(ddp.reducer._delay_all_reduce)
         return is_whole
 
@@ -117,9 +129,13 @@ class ReducerAveraging(Averaging):
         # DDP lets another backward pass, from an output that this one did not reach, bring the missing gradients.
         if not (was_whole or self._require_finished(may_go_on=self.unreached_outputs > 0)):
             return False
-        self._reducing = False
-        self.note_averaged(self._reduced.values())
+        self._reducing, self._knows_the_graph = False, True
+        self.note_averaged(self._reduced.parameters)
         return True
+
+    def _note_failure(self, _: object) -> None:
+        super()._note_failure(_)
+        self._has_failed = self._reducing
 
     def average_local(self) -> dict[str, int]:
         if self._finds_unused() and not self._reducing and not self.forward_passes:
@@ -136,84 +152,69 @@ class ReducerAveraging(Averaging):
             self._require_finished()
         if self.is_driven:
             super().check_step(optimizer)
+            if not self._has_stepped:
+                self._check_first_step(optimizer)
+
+    def _check_first_step(self, optimizer: torch.optim.Optimizer) -> None:
+        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        if stepped.isdisjoint(self.state.names):
+            return
+        # A communication hook may leave the gradients different on purpose, and a rank that has joined takes no step.
+        if not (self.wrapper._comm_hooks or self.wrapper._join_config.enable):
+            named = self.state.parameters.items()
+            require_same_edits({name: each.grad if id(each) in stepped else None for name, each in named}, self.sync)
+        self._has_stepped = True
 
     def _require_finished(self, *, may_go_on: bool = False) -> bool:
+        has_failed, self._has_failed = self._has_failed, False
         try:
             self.wrapper.reducer._check_reducer_finalized()
         except RuntimeError as error:
             if may_go_on:
                 return False
-            parameters = self.state.parameters.items()
-            unused = [name for name, each in parameters if _key(each) in self._reduced and id(each) not in self.local]
+            waited_for = set(map(id, self._reduced.parameters)) - self.local
+            unused = [name for name, each in self.state.parameters.items() if id(each) in waited_for]
             self._build_reducer()  # So that a program can freeze them and go on.
             self.start_over()
             self._reducing = False
+            if has_failed:
+                raise ReplicaError(
+                    "The last backward pass raised while its gradients were being averaged, so the ranks may be out of "
+                    "step. To skip a batch, decide before backward(), and on all ranks alike."
+                ) from error
             raise unused_parameters_error(unused, self.sync.process_group.rank()) from error
+        if has_failed:
+            self._reducing = False
         return True
 
     def _finds_unused(self) -> bool:
         return bool(self.wrapper.find_unused_parameters and not self.wrapper.static_graph)
-
-    def _fits_the_reducer(self) -> bool:
-        """Whether the running pass reaches all that trains, as the reducer was built for it. Then it will finish."""
-        reduced = self._nodes.values()
-        return (
-            all(map(will_run, self._nodes))  # A cast or a move gives a parameter another node.
-            and all(map(_trains, reduced))
-            and not any(map(_trains, self._frozen))
-            and list(map(Tensor.stride, reduced)) == self._strides
-            and not self.wrapper.static_graph  # Its reducer waits for as many calls as the first pass made.
-            and not self._has_sparse  # The hook on each parameter must copy a sparse gradient.
-        )
 
     def _is_partial(self) -> bool:
         """Whether the running pass reaches only some parameters, and the reducer cannot take that."""
         ddp = self.wrapper
         if ddp.find_unused_parameters or ddp.static_graph or ddp._join_config.enable or not self.may_be_partial():
             return False
-        return len(self._views_of_used_parameters()) < len(self._trainable())
-
-    def _views_of_used_parameters(self) -> list[Tensor]:
-        """Outputs from which the reducer reaches exactly the parameters of the running backward pass."""
-        with torch.enable_grad():
-            views: list[Any] = [each.view_as(each) for each in self._trainable().values()]
-        return [view for view in views if will_run(view.grad_fn.next_functions[0][0])]
-
-    def _trainable(self) -> dict[_Key, Parameter]:
-        return {_key(each): each for each in self.state.parameters.values() if each.requires_grad}
-
-    def _lost_its_hooks(self) -> bool:
-        """A cast and a cast back leave a parameter as it was, but for the node on which the reducer has its hook."""
-        with torch.enable_grad():
-            return any(
-                each.requires_grad and get_gradient_edge(each).node is not node for node, each in self._nodes.items()
-            )
+        trainable = [each for each in self.state.parameters.values() if each.requires_grad]
+        return len(views_of_used(trainable)) < len(trainable)
 
     def _note_reduced(self) -> None:
-        self._reduced = self._trainable()
-        self._frozen = [each for each in self.state.parameters.values() if not each.requires_grad]
-        self._has_sparse = any(getattr(each, "sparse", False) is True for each in self.module.modules())
-        self._strides = [each.stride() for each in self._reduced.values()]
-        with torch.enable_grad():
-            self._nodes = {get_gradient_edge(each).node: each for each in self._reduced.values()}
+        self._reduced = Reduced(self.module, self.state.parameters.values())
+        self._has_seen_a_pass = self._knows_the_graph = False
 
     def _parameters_changed(self) -> bool:
-        trainable, reduced = self._trainable().keys(), self._reduced.keys()
-        # Frozen parameters can stay where the reducer copes with unused ones, or gets no gradient at all.
-        fit = trainable == reduced or (trainable <= reduced and (self._finds_unused() or not trainable))
-        return not fit or self._lost_its_hooks()
+        return self._reduced.differ_from(self.state.parameters.values(), may_be_unused=self._finds_unused())
 
     def _follow_parameters(self) -> None:
         parameters = self.state.parameters
         if not self.is_driven:
-            known = set(map(id, self._reduced.values()))  # By id alone, since mixed_precision casts them itself.
+            known = set(map(id, self._reduced.parameters))  # By id alone, since mixed_precision casts them itself.
             if new := [name for name, each in parameters.items() if each.requires_grad and id(each) not in known]:
                 raise ReplicaError(
                     f"The parameter {new[0]!r} began to train after data_parallel(), and DDP cannot take it in with "
                     "mixed_precision, a delayed all-reduce, its Python reducer or an optimizer in the backward pass. "
                     "Call data_parallel() again."
                 )
-            self._frozen = [each for each in parameters.values() if id(each) not in known]
             return
         self.require_same_layout(parameters.values())
         self.average_local()  # The new reducer does not know what was accumulated under no_sync().
@@ -233,7 +234,7 @@ class ReducerAveraging(Averaging):
             ddp.register_comm_hook(state, hook)
         if ddp.static_graph:
             ddp.reducer._set_static_graph()
-            ddp._static_graph_delay_allreduce_enqueued = False
+            ddp._static_graph_delay_allreduce_enqueued = self.is_driven
 
 
 @contextmanager

@@ -58,6 +58,13 @@ class ReplicatedState:
         self._modules, self._members, self._member_ids = modules, members, list(map(id, members))
         return [each for each in self.parameters.values() if id(each) not in known]
 
+    def has_gained_any_of(self, parameters: Iterable[torch.Tensor]) -> bool:
+        """Whether `find_new_parameters` would find one of these."""
+        unknown = set(map(id, parameters)) - self.names.keys()
+        if not unknown or list(map(id, _members(self._modules))) == self._member_ids:
+            return False
+        return not unknown.isdisjoint(map(id, self._module.parameters()))
+
     def buffers(self) -> list[torch.Tensor]:
         """Looked up each time, since a forward pass may replace one."""
         return list(self._not_ignored(self._module.named_buffers(remove_duplicate=False)).values())

@@ -75,6 +75,10 @@ class DistributedDataParallel(parallel.DistributedDataParallel, ParallelModule):
         self._averaging = ReducerAveraging(self, sync)
         save_once(self._averaging)
 
+    def _is_the_modules(self, name: str) -> bool:
+        """torch's constructor sets `device` and `logger`, which a module may have too."""
+        return "_averaging" in vars(self) and super()._is_the_modules(name)
+
     # The rest are points at which torch's class calls itself.
 
     @torch._disable_dynamo  # The compiler skips DDP's own methods by their file's name.

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from accelerators._compat import fsdp as private
 from accelerators._utils.messages import list_names
+from accelerators._utils.parameters import thawed
 from accelerators.errors import CollectiveError
 
 _ADOPTED = "_accelerators_adopted"
@@ -52,10 +53,9 @@ class Agreement:
         vars(parameter)[_ADOPTED] = True
         self._take_rank_zeros([parameter])
         if parameter.numel() and (parameter.is_floating_point() or parameter.is_complex()):
-            # Only a tensor that needs a gradient takes a hook, and a frozen one may be thawed later.
-            trainable = parameter.requires_grad
-            parameter.requires_grad_().register_post_accumulate_grad_hook(partial(self._use, len(self._whole)))
-            self._whole.append((name, parameter.requires_grad_(trainable)))
+            with thawed(parameter):
+                parameter.register_post_accumulate_grad_hook(partial(self._use, len(self._whole)))
+            self._whole.append((name, parameter))
 
     def note_buffers(self, buffers: Iterable[Tensor]) -> None:
         if self._group is not None:

@@ -52,6 +52,7 @@ class _Rows(Sharding):
     """On meta: the parameter as tensor parallelism gave it."""
     _specs: dict[torch.dtype, Any] = field(default_factory=dict)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def wrap(self, local: Tensor) -> Tensor:
         if (spec := self._specs.get(local.dtype)) is None:
             spec = self._specs[local.dtype] = private.spec(self.mesh, self.placements, self.layout.whole, local.dtype)

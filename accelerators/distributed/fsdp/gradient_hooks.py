@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from accelerators._utils.parameters import thawed
 from accelerators.errors import ArgumentError
 
 _Hooks = Mapping[int, Callable[[Tensor], Any]]
@@ -40,11 +41,9 @@ def take_hooks(module: nn.Module) -> dict[str, ParameterHooks]:
 def put_hooks(module: nn.Module, hooks: Mapping[str, ParameterHooks]) -> None:
     for name, (on_gradient, after_accumulating) in hooks.items():
         parameter: Any = module.get_parameter(name)
-        trains = parameter.requires_grad
-        parameter.requires_grad_()  # torch takes a hook only from a parameter that trains.
-        parameter.register_hook(functools.partial(_run, on_gradient))
-        parameter.register_post_accumulate_grad_hook(functools.partial(_notify, after_accumulating))
-        parameter.requires_grad_(trains)
+        with thawed(parameter):
+            parameter.register_hook(functools.partial(_run, on_gradient))
+            parameter.register_post_accumulate_grad_hook(functools.partial(_notify, after_accumulating))
 
 
 def _run(hooks: _Hooks | None, gradient: Tensor) -> Tensor:

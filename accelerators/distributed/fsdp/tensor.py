@@ -69,7 +69,6 @@ class Shard(Tensor):
                 return first.with_local(torch.empty_like(first._local_tensor, dtype=(kwargs or {}).get("dtype")))
             return _operate(func, name, args, kwargs or {})
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def with_local(self, local: Tensor) -> Tensor:
         """A shard that is spread as this one is, and whose part on this rank is `local`."""
         return self._sharding.wrap(local)

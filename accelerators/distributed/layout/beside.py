@@ -55,7 +55,8 @@ def check_parameters_beside_a_model(optimizer: Optimizer) -> None:
             raise CollectiveError(
                 f"The optimizer has a parameter of shape {list(parameter.shape)} outside the wrapped model. Nobody "
                 "averages its gradient, so this step would give each rank another value. Make it part of the module "
-                "that you wrap, or train with loader.accumulate(), which averages it."
+                "that you wrap, or train with loader.accumulate(), which averages it. If each rank should have its "
+                "own value, give it an optimizer of its own."
             )
     note_equal(shared)
 
