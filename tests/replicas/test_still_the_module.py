@@ -370,7 +370,7 @@ def test_a_step_sees_local_values_that_were_copied_into_an_averaged_gradient(dev
 @pytest.mark.parametrize("change", ["cast and back", "memory format"])
 def test_gradients_are_averaged_after_the_parameters_are_converted(device, group, change):
     torch.manual_seed(0)
-    plain, images = nn.Conv2d(2, 3, 2), torch.randn(2, 2, 3, 3)
+    plain, images = nn.Conv2d(2, 3, 2), torch.randn(group.world_size, 2, 3, 3)
     model = device.data_parallel(device.to(copy.deepcopy(plain)))
     for step in range(4):
         for each in (plain, model) if step == 2 else ():

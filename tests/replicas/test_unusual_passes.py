@@ -114,7 +114,8 @@ def test_assigning_through_the_wrapper_changes_the_module(device, group, wrap):
 def test_the_wrappers_own_attributes_stay_apart_from_the_modules(device, group):
     module = nn.Linear(3, 1)
     module.logger = module.reducer = module.device = "the module's"
-    for model in (model := device.data_parallel(module), copy.deepcopy(model)):  # noqa: B020
+    wrapped = device.data_parallel(module)
+    for model in (wrapped, copy.deepcopy(wrapped)):
         model(torch.ones(3)).backward()
         assert {model.module.logger, model.module.reducer, model.module.device} == {"the module's"}
 
@@ -179,3 +180,29 @@ def test_the_pass_after_one_that_raised_names_that_cause(device, group):
     _, model = pair(device)
     with pytest.raises(CollectiveError, match="last backward pass raised"):
         failing_first(model, model.module, torch.ones(3), 0)
+
+
+@on_eager
+@pytest.mark.parametrize("is_alike", [False, True])
+def test_the_first_step_refuses_weights_that_were_initialized_again_on_each_rank(device, group, is_alike):
+    _, model = pair(device)
+    seed = torch.Generator().manual_seed(0 if is_alike else group.rank)
+    model.head.weight.data.copy_(torch.randn(1, 3, generator=seed))
+    model(device.to(torch.ones(3))).sum().backward()
+    before = model.head.weight.detach().cpu().clone()
+    refusal = pytest.raises(CollectiveError, match=r"first 'head.weight', were changed after data_parallel")
+    with contextlib.nullcontext() if is_alike else refusal:
+        device.step(torch.optim.SGD(model.parameters(), lr=0.1))
+    assert torch.equal(model.head.weight.detach().cpu(), before) != is_alike
+
+
+@on_ranks("cpu")
+def test_local_sgd_may_take_an_averaged_step_on_weights_that_differ(device, group):
+    _, model = pair(device)
+    with model.no_sync():
+        model(torch.ones(3) * group.rank).sum().backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+    model.zero_grad()
+    model(torch.ones(3)).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert not torch.equal(*group.all_gather_object(model.head.weight.detach()))

@@ -17,7 +17,7 @@ from torch.nn import Module, Parameter
 
 from accelerators._compat.ddp import queue_callback, steps_in_backward
 from accelerators.distributed.ddp.averaging import Averaging
-from accelerators.distributed.ddp.edits import require_same_edits
+from accelerators.distributed.ddp.edits import require_same_gradients, require_same_weights
 from accelerators.distributed.ddp.reduced import Reduced, views_of_used
 from accelerators.distributed.ddp.replicas import ReplicaError, ReplicatedState, unused_parameters_error
 from accelerators.distributed.ddp.sync import ReplicaSync
@@ -162,7 +162,10 @@ class ReducerAveraging(Averaging):
         # A communication hook may leave the gradients different on purpose, and a rank that has joined takes no step.
         if not (self.wrapper._comm_hooks or self.wrapper._join_config.enable):
             named = self.state.parameters.items()
-            require_same_edits({name: each.grad if id(each) in stepped else None for name, each in named}, self.sync)
+            if self.init_sync and not self.has_stepped_apart:
+                require_same_weights(self.state.parameters, self.sync)
+            gradients = {name: each.grad if id(each) in stepped else None for name, each in named}
+            require_same_gradients(gradients, self.sync)
         self._has_stepped = True
 
     def _require_finished(self, *, may_go_on: bool = False) -> bool:

@@ -35,6 +35,8 @@ class Copies:
 
     leaves_some_out = False
     """Whether the module has trainable parameters, on any of the ranks, that are not among `tensors()`."""
+    has_stepped_apart = False
+    """Whether an optimizer has stepped inside `no_sync()`, as in local SGD, after which the copies may differ."""
 
     def __init__(self, module: torch.nn.Module, ranks: JobRanks) -> None:
         self.module, self.ranks = module, ranks

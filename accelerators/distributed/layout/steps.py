@@ -78,7 +78,9 @@ def _check(optimizer: Optimizer, closure: Callable[[], T] | None, *, direct: boo
         check_kernels(optimizer)
         vars(optimizer)[_HAS_STEPPED] = True
         for copies in live_copies():
-            if not (direct and copies.keeps_gradients_local()):  # That is how local SGD steps.
+            if direct and copies.keeps_gradients_local():
+                copies.has_stepped_apart = True
+            else:
                 copies.check_step(optimizer)
         check_parameters_beside_a_model(optimizer)
     return None
