@@ -36,6 +36,15 @@ from huggingface_hub import snapshot_download
 snapshot_download({MODEL!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"], ignore_patterns="*/*")
 """
 IMPORT_FRAMEWORKS = "import torch._dynamo, transformers.trainer, lightning"
+# torch_xla needs the shared libpython. conda's Python and uv's do not load it, so it goes where torch_xla looks.
+LINK_LIBPYTHON = """
+import pathlib, sysconfig
+name = f"libpython{sysconfig.get_python_version()}.so.1.0"
+link = pathlib.Path(sysconfig.get_path("platlib"), "torch_xla", "lib", name)
+link.parent.mkdir(exist_ok=True)
+link.unlink(missing_ok=True)
+link.symlink_to(pathlib.Path(sysconfig.get_config_var("LIBDIR"), name))
+"""
 
 
 @dataclass(frozen=True)
@@ -281,6 +290,8 @@ def install(environment: Environment, *groups: str) -> None:
     needed = [each for each in PROJECT["project"]["dependencies"] if each != "torch"]
     needed += [*environment.torch, *nox.project.dependency_groups(PROJECT, *groups)]
     environment.call("uv", "pip", "install", "--quiet", *needed)
+    if environment.torch == XLA.torch:
+        environment.call("python", "-c", LINK_LIBPYTHON)
     once(build_wheel)
     environment.call("uv", "pip", "install", "--quiet", "--no-deps", "--reinstall", *HOME.glob("wheel/*.whl"))
 
