@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from accelerators._runtime.progress import progress
+from accelerators._utils.parameters import parameters_of
 from accelerators.data._gradients import Gradients, Leaves
 from accelerators.data._loops import Loop
 from accelerators.data._optimizer_steps import optimizer_steps
@@ -151,7 +152,7 @@ class DeviceUpdate(Update):
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self._loop is not None and self._loss is None:
             own = set(map(id, self._shared.model.parameters()))
-            if any(id(each) in own for group in optimizer.param_groups for each in group["params"]):
+            if any(id(each) in own for each in parameters_of(optimizer)):
                 self.require_complete()
 
     def is_under_way(self) -> bool:

@@ -13,6 +13,7 @@ import torch
 from accelerators._ops.wrappers import unwrap
 from accelerators._runtime.gradients import note_each_step
 from accelerators._storage.steps.keys import RESERVED, KeyPath, dotted
+from accelerators._utils.parameters import parameters_of
 from accelerators.distributed.layout.pieces import is_dense, local_part
 from accelerators.errors import ArgumentError
 from accelerators.protocol import Loader
@@ -111,7 +112,7 @@ class Entries:
                 found.setdefault(id(tensor), (name, tensor))
         for entry in self.optimizers:
             names = self.parameter_names(entry)
-            for tensor in _parameters_of(entry.value):
+            for tensor in parameters_of(entry.value):
                 found.setdefault(id(tensor), (names[id(tensor)][0][1], tensor))
         return dict(found.values())
 
@@ -122,7 +123,7 @@ class Entries:
 
     def parameter_names(self, entry: Entry) -> ParameterNames:
         """The first name is that in the bare module, as in torch's own checkpoints, if one module holds all of them."""
-        wanted = {id(parameter): parameter for parameter in _parameters_of(entry.value)}
+        wanted = {id(parameter): parameter for parameter in parameters_of(entry.value)}
         for key in self._modules_with.get(next(iter(wanted), 0), ()):
             if wanted.keys() <= (names := self.modules[key].parameter_names).keys():
                 return {each: [(name, f"{key}.{name}") for name in names[each]] for each in wanted}
@@ -156,10 +157,6 @@ class Entries:
             for key in {id(tensor), _memory(tensor)}:
                 names[key].append(name)
         return dict(names)
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:

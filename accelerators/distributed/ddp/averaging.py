@@ -20,7 +20,7 @@ from torch.nn import Parameter
 from accelerators._compat.ddp import queue_callback, will_run
 from accelerators._runtime.gradients import not_vouched_for, note_equal, note_local
 from accelerators._runtime.state import current_device
-from accelerators._utils.parameters import thawed
+from accelerators._utils.parameters import parameters_of, thawed
 from accelerators.distributed.ddp.replicas import (
     ReplicaError,
     ReplicatedState,
@@ -244,7 +244,7 @@ class Averaging(Copies, ABC):
 
     def check_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._latest = None
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        parameters = parameters_of(optimizer)
         # No hook has seen a backward pass that reached only new parameters, past the wrapper.
         is_unseen = self.state.has_gained_any_of(parameters) and self.adopt_new_parameters()
         stepped = [each for each in parameters if id(each) in self.state.names]

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from accelerators._compat.ddp import queue_callback, steps_in_backward
+from accelerators._utils.parameters import parameters_of
 from accelerators.distributed.ddp.averaging import Averaging
 from accelerators.distributed.ddp.edits import require_same_gradients, require_same_weights
 from accelerators.distributed.ddp.reduced import Reduced, views_of_used
@@ -156,7 +157,7 @@ class ReducerAveraging(Averaging):
                 self._check_first_step(optimizer)
 
     def _check_first_step(self, optimizer: torch.optim.Optimizer) -> None:
-        stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        stepped = set(map(id, parameters_of(optimizer)))
         if stepped.isdisjoint(self.state.names):
             return
         # A communication hook may leave the gradients different on purpose, and a rank that has joined takes no step.

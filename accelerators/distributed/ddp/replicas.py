@@ -45,7 +45,7 @@ class ReplicatedState:
 
     def find_new_parameters(self) -> list[Parameter]:
         """Update `parameters`, and return those that the module has gained. Cheap where it has gained none."""
-        if list(map(id, _members(self._modules))) == self._member_ids:
+        if self._is_unchanged():
             return []
         known, modules = set(self._member_ids), list(self._module.modules())
         members = _members(modules)
@@ -61,9 +61,12 @@ class ReplicatedState:
     def has_gained_any_of(self, parameters: Iterable[torch.Tensor]) -> bool:
         """Whether `find_new_parameters` would find one of these."""
         unknown = set(map(id, parameters)) - self.names.keys()
-        if not unknown or list(map(id, _members(self._modules))) == self._member_ids:
+        if not unknown or self._is_unchanged():
             return False
         return not unknown.isdisjoint(map(id, self._module.parameters()))
+
+    def _is_unchanged(self) -> bool:
+        return list(map(id, _members(self._modules))) == self._member_ids
 
     def buffers(self) -> list[torch.Tensor]:
         """Looked up each time, since a forward pass may replace one."""

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from accelerators._runtime.gradients import not_vouched_for, note_equal
 from accelerators._runtime.state import live_group
+from accelerators._utils.parameters import parameters_of
 from accelerators.distributed.layout.copies import Copies, live_copies, ranks_of
 from accelerators.distributed.layout.shards import is_sharded
 from accelerators.errors import CollectiveError
@@ -36,7 +37,7 @@ def check_parameters_beside_a_model(optimizer: Optimizer) -> None:
     """One that starts equal on all ranks must stay so. Any other is taken for this rank's own."""
     if (group := live_group()) is None or group.world_size == 1:
         return
-    parameters = [each for own in optimizer.param_groups for each in own["params"]]
+    parameters = parameters_of(optimizer)
     if (found := _sorted.get(optimizer)) is None or found.number != len(parameters):
         found = _sorted[optimizer] = _sort(parameters, group)
     models = [copies for reference in found.models if (copies := reference())]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.optim import Optimizer
 
+from accelerators._utils.parameters import parameters_of
 from accelerators.distributed.layout.shards import is_sharded
 from accelerators.errors import ArgumentError
 
@@ -14,7 +15,7 @@ _PACKAGES_ON_GPUS = {"optimi"}
 def check_kernels(optimizer: Optimizer) -> None:
     packages = {cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__} & (_PACKAGES | _PACKAGES_ON_GPUS)
     for package in packages:
-        for parameter in (each for group in optimizer.param_groups for each in group["params"] if is_sharded(each)):
+        for parameter in filter(is_sharded, parameters_of(optimizer)):
             if package in _PACKAGES or parameter.is_cuda or parameter.is_xpu:
                 raise ArgumentError(
                     f"{package}'s {type(optimizer).__name__} has kernels of its own, which may take this rank's part "
