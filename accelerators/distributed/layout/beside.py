@@ -13,10 +13,13 @@ from accelerators._runtime.gradients import not_vouched_for, note_equal
 from accelerators._runtime.state import live_group
 from accelerators._utils.parameters import parameters_of
 from accelerators.distributed.layout.copies import Copies, live_copies, ranks_of
+from accelerators.distributed.layout.own_optimizers import check_own_optimizer
 from accelerators.distributed.layout.shards import is_sharded
 from accelerators.errors import CollectiveError
 from accelerators.protocol import Group
 
+STEPS = "_accelerators_steps"
+"""The attribute that counts an optimizer's checked steps."""
 _IS_SHARED = "_accelerators_is_shared"
 
 
@@ -40,10 +43,22 @@ def check_parameters_beside_a_model(optimizer: Optimizer) -> None:
     parameters = parameters_of(optimizer)
     if (found := _sorted.get(optimizer)) is None or found.number != len(parameters):
         found = _sorted[optimizer] = _sort(parameters, group)
-    models = [copies for reference in found.models if (copies := reference())]
     beside = [parameters[position] for position in found.beside]
-    if not models or any(copies.keeps_gradients_local() for copies in models):
+    is_own = len(beside) == len(parameters)
+    if is_own:
+        models = [copies for copies in live_copies() if copies.ranks == ranks_of(group)]
+    else:
+        models = [copies for reference in found.models if (copies := reference())]
+    if not beside or not models or any(copies.keeps_gradients_local() for copies in models):
         return
+    if is_own:
+        model_steps = sum(vars(other)[STEPS] for other, its in _sorted.items() if its.models)
+        check_own_optimizer(optimizer, group, step=vars(optimizer)[STEPS] + 1, model_steps=model_steps)
+    else:
+        _require_equal_gradients(beside, group)
+
+
+def _require_equal_gradients(beside: list[Tensor], group: Group) -> None:
     # The verdict stays on the parameter, since an optimizer inside this one may hold it on one rank alone.
     if new := [each for each in beside if _IS_SHARED not in vars(each)]:
         for parameter, is_equal in zip(new, _are_equal(new, group), strict=True):
@@ -57,7 +72,7 @@ def check_parameters_beside_a_model(optimizer: Optimizer) -> None:
                 f"The optimizer has a parameter of shape {list(parameter.shape)} outside the wrapped model. Nobody "
                 "averages its gradient, so this step would give each rank another value. Make it part of the module "
                 "that you wrap, or train with loader.accumulate(), which averages it. If each rank should have its "
-                "own value, give it an optimizer of its own."
+                "own value, initialize it differently on each rank."
             )
     note_equal(shared)
 

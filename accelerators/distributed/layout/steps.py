@@ -13,12 +13,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from accelerators._ops.step import scaled_step
 from accelerators._runtime.gradients import all_equal, note_each_step, note_used
-from accelerators.distributed.layout.beside import check_parameters_beside_a_model
+from accelerators.distributed.layout.beside import STEPS, check_parameters_beside_a_model
 from accelerators.distributed.layout.copies import live_copies
 from accelerators.distributed.layout.kernels import check_kernels
 
 T = TypeVar("T")
-_HAS_STEPPED = "_accelerators_has_stepped"
 
 
 class _Thread(threading.local):
@@ -74,15 +73,16 @@ def _check(optimizer: Optimizer, closure: Callable[[], T] | None, *, direct: boo
     if closure is not None:
         return functools.partial(_check_after, closure, optimizer, direct)
     # Every rank takes part at the first step, even one that has no gradient to doubt.
-    if _HAS_STEPPED not in vars(optimizer) or not all_equal(optimizer):
+    if STEPS not in vars(optimizer) or not all_equal(optimizer):
         check_kernels(optimizer)
-        vars(optimizer)[_HAS_STEPPED] = True
+        vars(optimizer).setdefault(STEPS, 0)
         for copies in live_copies():
             if direct and copies.keeps_gradients_local():
                 copies.has_stepped_apart = True
             else:
                 copies.check_step(optimizer)
         check_parameters_beside_a_model(optimizer)
+    vars(optimizer)[STEPS] += 1
     return None
 
 
